@@ -7,6 +7,7 @@
 #include "reference/conv1d/conv1d.hpp"
 #include "reference/core/error.hpp"
 #include "reference/core/op.hpp"
+#include "reference/lstm/lstm.hpp"
 #include "reference/rope/rope.hpp"
 #include "reference/token_shift/token_shift.hpp"
 #include "reference/wkv4/wkv4.hpp"
@@ -21,7 +22,8 @@ std::span<const Op* const> all_ops() {
                                  &wkv6::op(),        &wkv7::op(),
                                  &token_shift::op(), &channel_mix::op(),
                                  &rope::op(),        &conv1d::columns_op(),
-                                 &conv1d::op(),      &conv1d::transposed_op()};
+                                 &conv1d::op(),      &conv1d::transposed_op(),
+                                 &lstm::op()};
   return ops;
 }
 
