@@ -12,6 +12,7 @@ from wkvlab.grader import check
 from wkvlab.gradient_check import gradcheck
 from wkvlab.gradients import vjp
 from wkvlab.inspection import attention, trace
+from wkvlab.lstm_op import lstm
 from wkvlab.models import load
 from wkvlab.ops import channel_mix, token_shift, wkv4, wkv5, wkv6, wkv7
 from wkvlab.registry import Kernel, kernels
@@ -35,6 +36,7 @@ __all__ = [
     "im2col1d",
     "kernels",
     "load",
+    "lstm",
     "random_inputs",
     "rope",
     "set_num_threads",

@@ -14,7 +14,7 @@ from wkvlab.finite_differences import Differences, norm, wkv4_kinks
 from wkvlab.gradients import flat_vjp
 from wkvlab.host import on_reference
 from wkvlab.registry import ALL_OPS
-from wkvlab.request import arguments_of, request_of
+from wkvlab.request import FORMS, arguments_of, request_of
 from wkvlab.samples import noise_like
 
 if TYPE_CHECKING:
@@ -32,6 +32,11 @@ class _Verdict(NamedTuple):
     error: float
     limit: float
     problem: str | None
+
+    @property
+    def badness(self) -> tuple[bool, float]:
+        """An argument of several arrays is reported by its worst."""
+        return self.problem is not None, self.error
 
 
 @dataclass(frozen=True, repr=False)
@@ -139,10 +144,12 @@ def gradcheck(op: Callable[..., Any], *args: Any, seed: int = 0, **keywords: Any
     The gradients come from the kernel and dtype of the call, with random cotangents for all
     outputs. The differences come from the reference's forward pass in float64, on the same values.
     The limit is the accuracy table's for the dtype, or 1e-6 for float64.
+    `seed` chooses the cotangents, and also the mask of an op that has dropout.
     """
-    request = request_of(*arguments_of(ALL_OPS, op, args, keywords))
+    table, given = arguments_of(ALL_OPS, op, args, keywords)
+    request = request_of(table, given | {"seed": seed} if "seed" in given else given)
     outputs, pullback = flat_vjp(request)
-    exact, rng = on_reference(request), np.random.default_rng(seed)
+    exact, rng = on_reference(request), np.random.default_rng(int(seed or 0) % 2**64)
     cotangents = [noise_like(to_numpy(x), rng) for x in outputs if x is not None]
     if request.op == "wkv4":
         cotangents[1] *= ~wkv4_kinks(exact)
@@ -154,11 +161,15 @@ def gradcheck(op: Callable[..., Any], *args: Any, seed: int = 0, **keywords: Any
     dtype = to_numpy(request.inputs[0]).dtype
     limit = max(limits(dtype, cotangents[0].dtype).gradients, FINEST_LIMIT)
     cotangents = [x.astype(np.float64) for x in cotangents]
-    verdicts, probes = {}, {}
+    verdicts: dict[str, _Verdict] = {}
+    probes = {}
+    arguments = FORMS[request.op].arguments if request.op in FORMS else {}
     for name, gradient in gradients.items():
         differences, gradient = Differences(exact, cotangents, name), to_numpy(gradient)
-        verdicts[name] = _judge(differences, gradient, limit, rng)
-        probes[name] = differences, gradient.astype(np.float64)
+        verdict, argument = _judge(differences, gradient, limit, rng), arguments.get(name, name)
+        if argument not in verdicts or verdict.badness > verdicts[argument].badness:
+            verdicts[argument] = verdict
+            probes[argument] = differences, gradient.astype(np.float64)
     return GradientReport(
         f"{request.op} on {request.options.kernel} in {dtype}",
         {name: verdict.error for name, verdict in verdicts.items()},

@@ -47,10 +47,16 @@ def _spread_windows(sizes: Named, settings: Named) -> Named:
     return {"L": last + 1 + settings["output_padding"] - 2 * settings["padding"]}
 
 
+def _lstm_sizes(sizes: Named, settings: Named) -> Named:
+    hidden, directions = settings["hidden"], 1 + settings["bidirectional"]
+    return {"H": hidden, "O": directions * hidden, "N": directions * settings["layers"]}
+
+
 DERIVED_SIZES: dict[str, Callable[[Named, Named], Named]] = {
     "im2col1d": _windows,
     "conv1d": _windows,
     "conv_transpose1d": _spread_windows,
+    "lstm": _lstm_sizes,
 }
 """The sizes that no input has, from those that may be symbols, which the library cannot take."""
 

@@ -126,12 +126,14 @@ def plain_options(op: str, kernel: str, *values: Any) -> Options:
 class Form(NamedTuple):
     """For an op whose function nests its arrays: how they map to and from the table's flat ones.
 
-    `request` takes the function's arguments by name, and `gradients` takes those last.
+    `request` takes the function's arguments by name, and `gradients` takes those last. `arguments`
+    names the argument that holds an input, where that is not the input's own name.
     """
 
     request: Callable[..., Request]
     nest: Callable[[tuple[Array, ...]], Any]
     gradients: Callable[[dict[str, Array], dict[str, Any]], dict[str, Any]]
+    arguments: dict[str, str]
 
 
 FORMS: dict[str, Form] = {}

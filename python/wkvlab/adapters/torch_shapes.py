@@ -110,5 +110,5 @@ def saved_capacity(request: Request) -> Any:
     if step == 0 and sequence == 0:
         return 0
     step += -(-step // 32)  # a kernel that keeps no first state needs more as T grows
-    total = step * sizes["B"] * sizes["T"] + 2 * sequence * (sizes["S"] + 1) + spans
+    total = step * sizes["B"] * sizes["T"] + 2 * sequence * (sizes.get("S", sizes["B"]) + 1) + spans
     return (total // _ROUNDING + 1) * _ROUNDING
