@@ -1,0 +1,173 @@
+// One launch for each turn. A block has the cells of 16 rows × 16 units: its waves share out their
+// product on the matrix cores, and then each thread takes one cell's turn.
+//
+// The matrix and what the cells hand on are stored tile by tile, as the lanes hold them. So an
+// operand goes from device memory straight to registers, in one load of neighbouring addresses.
+
+#include "optimized/gpu/tile.hpp"
+#include "optimized/lstm/cell.hpp"
+
+namespace wkvlab::WKVLAB_TARGET::recurrent {
+namespace {
+
+constexpr int kThreads = kTile * kTile;
+constexpr int kMostWaves = kThreads / 32;
+constexpr int kWidestWave = 64;
+
+/// Tiles of precision T, one after another.
+template <class T>
+struct Tiles {
+  T* data;
+
+  static Tiles take(Context& context, Index count) {
+    return {context.workspace.take<T>(count * kTile * kTile)};
+  }
+
+  /// This lane's share of a tile.
+  WKVLAB_DEVICE RoundedTile<T>& operator[](Index tile) const {
+    return reinterpret_cast<RoundedTile<T>*>(data + tile * kTile * kTile)[lane_index()];
+  }
+};
+
+/// The matrix, as tiles [D, kSums · across, kHanded · across]. A block makes one.
+template <class Cell, class T>
+__global__ void __launch_bounds__(kWidestWave) gather_matrix(const Layer layer, Tiles<T> matrix) {
+  if constexpr (arch::kHasMatrixCores) {
+    if (wave_index() > 0) return;
+    const auto across = static_cast<unsigned>(layer.width / kTile);
+    const unsigned line = blockIdx.x / (Cell::kHanded * across);
+    const Index left = Index{blockIdx.x % (Cell::kHanded * across)} * kTile;
+    const Index top = Index{line % (Cell::kSums * across)} * kTile;
+    Tile tile;
+    tile.for_each([&](float& element, int row, int column) {
+      element = Cell::weight(layer, line / (Cell::kSums * across), top + row, left + column);
+    });
+    matrix[blockIdx.x] = round_to<T>(tile.at);
+  }
+}
+
+/// The sum of X[x + k]·Y[y + k]ᵀ over k in [begin, end), with many loads in flight at once.
+template <class T>
+WKVLAB_DEVICE Tile sum_of_products(Tiles<T> X, Index x, Tiles<T> Y, Index y, int begin, int end) {
+  constexpr int kAtOnce = 8 / kPieces<T>;
+  Tile sum{};
+  WKVLAB_NO_UNROLL
+  for (int k = begin; k < end; k += kAtOnce) {
+    RoundedTile<T> xs[kAtOnce];
+    RoundedTile<T> ys[kAtOnce];
+    WKVLAB_UNROLL
+    for (int n = 0; n < kAtOnce; ++n) {
+      xs[n] = k + n < end ? X[x + k + n] : RoundedTile<T>{};
+      ys[n] = k + n < end ? Y[y + k + n] : RoundedTile<T>{};
+    }
+    WKVLAB_UNROLL
+    for (int n = 0; n < kAtOnce; ++n)
+      multiply_add<T>(sum, to_operand<T>(xs[n]), to_operand<T>(ys[n]));
+  }
+  return sum;
+}
+
+struct Shared {
+  float sums[kMostWaves][kTile][kTile];
+  float handed[kGates][kTile][kTile];
+};
+
+/// `before` and `after` are tiles [D, down, kHanded · across].
+template <class Cell, class T>
+__global__ void __launch_bounds__(kThreads)
+    take_turn(const Layer layer, Tiles<T> matrix, Tiles<T> before, Tiles<T> after, Index turn) {
+  if constexpr (arch::kHasMatrixCores) {
+    constexpr int kWaves = kThreads / kWaveSize;
+    auto& shared = block_shared<Shared>();
+    const auto across = static_cast<unsigned>(layer.width / kTile);
+    const auto down = static_cast<unsigned>(ceil_div(layer.B, kTile));
+    const unsigned line = blockIdx.x / across;
+    const Index unit_tile = blockIdx.x % across;
+    const Index direction = line / down;
+    const int row = thread_index() / kTile;
+    const int unit = thread_index() % kTile;
+    const Index batch_row = Index{line % down} * kTile + row;
+    Cell cell(layer, direction, std::min(batch_row, layer.B - 1), unit_tile * kTile + unit, turn);
+    const auto fetched = cell.fetch();
+
+    // A wave takes one gate, and a share of the depth.
+    const int gate = wave_index() % kGates;
+    const int share = static_cast<int>(ceil_div(across, kWaves / kGates));
+    const int begin = wave_index() / kGates * share;
+    const int end = turn == 0 ? 0 : std::min(begin + share, static_cast<int>(across));
+    const Index depth = Index{Cell::kHanded} * across;
+    const Index first = Index{gate % Cell::kHanded} * across;
+    const Index matrix_line = (direction * Cell::kSums + gate % Cell::kSums) * across + unit_tile;
+    sum_of_products(before, line * depth + first, matrix, matrix_line * depth + first, begin, end)
+        .for_each([&](float sum, int i, int j) { shared.sums[wave_index()][i][j] = sum; });
+    __syncthreads();
+
+    typename Cell::Sums sums{};
+    WKVLAB_UNROLL
+    for (int wave = 0; wave < kWaves; ++wave)
+      sums.at[wave % Cell::kSums] += shared.sums[wave][row][unit];
+    typename Cell::Handed handed{};
+    if (batch_row < layer.B) {
+      handed = cell.take_turn(fetched, sums);
+      cell.put_state_back();
+    }
+    WKVLAB_UNROLL
+    for (int n = 0; n < Cell::kHanded; ++n) shared.handed[n][row][unit] = handed.at[n];
+    __syncthreads();
+
+    if (wave_index() >= Cell::kHanded) return;
+    Tile tile;
+    tile.for_each([&](float& element, int i, int j) { element = shared.handed[gate][i][j]; });
+    after[line * depth + first + unit_tile] = round_to<T>(tile.at);
+  }
+}
+
+template <class Cell, class T>
+void take_turns(Context& context, const Layer& layer) {
+  const Index across = layer.width / kTile;
+  const Index blocks = layer.D * ceil_div(layer.B, kTile) * across;
+  const Index matrix_tiles = layer.D * kGates * across * across;
+  const auto matrix = Tiles<T>::take(context, matrix_tiles);
+  auto before = Tiles<T>::take(context, blocks * Cell::kHanded);
+  auto after = Tiles<T>::take(context, blocks * Cell::kHanded);
+  if (context.dry_run) return;
+  launch(context, gather_matrix<Cell, T>, matrix_tiles, kWidestWave, layer, matrix);
+  for (Index turn = 0; turn <= layer.T; ++turn, std::swap(before, after)) {
+    launch<Shared>(context, take_turn<Cell, T>, blocks, kThreads, layer, matrix, before, after,
+                   turn);
+  }
+}
+
+void recur(const Call& call, Context& context, const Layer& layer) {
+  with_cell_type<float>(call, [&](auto cell) {
+    using Cell = typename decltype(cell)::type;
+    if (layer.operands == DType::bfloat16) return take_turns<Cell, Bfloat16>(context, layer);
+    take_turns<Cell, float>(context, layer);
+  });
+}
+
+void run(const Call& call, Context& context) {
+  run_layers(call, context, width_in_tiles(call), recur);
+}
+
+std::string refusal(const Call& call) {
+  if (precision_of(call) != Precision::sums) return "";
+  if (!card(call).has_matrix_cores) return text(card(call).name, " has no matrix cores to use");
+  return text("the matrix cores take bfloat16, float16, or float32 with allow_tf32; got ",
+              name_of(call.dtype));
+}
+
+/// Each block reads its operands for itself, so in the end the general product's large blocks win.
+/// That one has no use for pieces, though.
+bool suits(const Call& call) {
+  const Sizes& n = call.sizes;
+  constexpr Index kMostForEachMultiprocessor = Index{1} << 20;
+  return precision_of(call) == Precision::pieces ||
+         n.B <= kMostForEachMultiprocessor * card(call).multiprocessors / (n.D * n.H * n.H) + kTile;
+}
+
+const Registration registration(
+    backend(), {.op = "lstm", .rung = Rung::tiled, .run = run, .refusal = refusal, .suits = suits});
+
+}  // namespace
+}  // namespace wkvlab::WKVLAB_TARGET::recurrent
