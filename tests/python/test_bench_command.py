@@ -2,6 +2,7 @@ import json
 
 import pytest
 
+import wkvlab
 from wkvlab import _core
 from wkvlab.bench import cpu
 from wkvlab.bench.figure import draw
@@ -70,4 +71,31 @@ def test_a_wrong_result_is_not_timed(tmp_path, monkeypatch, capsys):
     monkeypatch.setattr(Case, "call", lambda *given: lambda: 1.02 * right(*given)())
     assert main(["bench", *SMALL_CASE, "-o", str(tmp_path / "out.json")]) == 1
     assert "y is wrong by 0.02" in capsys.readouterr().err
+    assert not list(tmp_path.iterdir())
+
+
+@pytest.fixture
+def small_lstm_suite(monkeypatch):
+    torch = pytest.importorskip("torch")
+    from wkvlab.bench import lstm
+
+    monkeypatch.setattr(lstm, "ON_GPU", [lstm.Workload((4, 9, 16, 32), torch.bfloat16, None)])
+    monkeypatch.setattr(lstm, "ON_CPU", [lstm.Workload((2, 3, 4, 5), torch.float32, 1e6)])
+
+
+@pytest.mark.usefixtures("small_lstm_suite")
+def test_times_the_lstm_beside_torch(tmp_path, capsys):
+    assert main(["bench", "lstm", "-o", str(tmp_path / "out.json")]) == 0
+    row = json.loads((tmp_path / "out.json").read_text())["suites"]["lstm"][-1]
+    assert row["shape"] == [2, 3, 4, 5]
+    assert min(row["both_ms"], row["torch_both_ms"], row["error"]) > 0
+    assert "× met" in capsys.readouterr().out
+
+
+@pytest.mark.usefixtures("small_lstm_suite")
+def test_a_wrong_lstm_is_not_timed(tmp_path, monkeypatch, capsys):
+    right = wkvlab.lstm
+    monkeypatch.setattr(wkvlab, "lstm", lambda x, *rest, **named: right(1.1 * x, *rest, **named))
+    assert main(["bench", "lstm", "-o", str(tmp_path / "out.json")]) == 1
+    assert "y is wrong by" in capsys.readouterr().err
     assert not list(tmp_path.iterdir())

@@ -1,7 +1,6 @@
 """rope, im2col1d and the convolutions, beside torch on the GPU and on the CPU."""
 
 import functools
-import time
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
@@ -13,7 +12,7 @@ import wkvlab
 from wkvlab import _core
 from wkvlab.accuracy import limits
 from wkvlab.bench.table import pair, table, verdict
-from wkvlab.bench.timing import copy_rate, median_ms
+from wkvlab.bench.timing import copy_rate, least_ms_in_turns, median_ms, threads_alike
 from wkvlab.bench.torch_relatives import IN_TORCH
 
 Row = dict[str, Any]
@@ -114,7 +113,7 @@ class Case:
             "torch_both_ms": lambda: self.both(self.theirs),
         }
         if self.device == "cpu":
-            return row | _least_ms_in_turns(calls) | {"threads": torch.get_num_threads()}
+            return row | least_ms_in_turns(calls) | {"threads": torch.get_num_threads()}
         row |= {name: median_ms(call, 50) for name, call in calls.items()}
         if "weight" not in self.inputs:
             floor = sum(x.nbytes for x in (*self.inputs.values(), *self.cotangents)) / copy_rate()
@@ -122,28 +121,13 @@ class Case:
         return row
 
 
-def _least_ms_in_turns(calls: dict[str, Callable[[], object]], turns: int = 5) -> dict[str, float]:
-    """A CPU's speed drifts, so the rivals take turns."""
-    least = dict.fromkeys(calls, float("inf"))
-    for _ in range(turns):
-        for name, call in calls.items():
-            start = time.perf_counter()
-            call()
-            least[name] = min(least[name], 1e3 * (time.perf_counter() - start))
-    return least
-
-
 def run(quick: bool) -> list[Row]:
     rows = []
     if not _core.gpu_unavailable() and torch.cuda.is_available():
         rows += [Case(w, "cuda", torch.bfloat16).measure() for w in _workloads(8, 2048, quick)]
         torch.cuda.empty_cache()
-    usual = torch.get_num_threads()
-    torch.set_num_threads(wkvlab.get_num_threads())
-    try:
+    with threads_alike():
         return rows + [Case(w, "cpu", torch.float32).measure() for w in _workloads(2, 256, quick)]
-    finally:
-        torch.set_num_threads(usual)
 
 
 def _cells(row: Row) -> list[object]:

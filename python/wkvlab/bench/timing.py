@@ -1,10 +1,14 @@
-"""Timing on the GPU, with device events."""
+"""Timing on the GPU with device events, and beside torch on the CPU."""
 
+import contextlib
 import functools
 import statistics
-from collections.abc import Callable
+import time
+from collections.abc import Callable, Iterator
 
 import torch
+
+from wkvlab.threads import get_num_threads
 
 
 def _events() -> tuple[torch.cuda.Event, torch.cuda.Event]:
@@ -47,3 +51,25 @@ def copy_rate() -> float:
     source = torch.randn(2**28, device="cuda")
     target = torch.empty_like(source)
     return 2 * source.nbytes / median_ms(lambda: target.copy_(source), 20)
+
+
+def least_ms_in_turns(calls: dict[str, Callable[[], object]], turns: int = 5) -> dict[str, float]:
+    """A CPU's speed drifts, so the rivals take turns."""
+    least = dict.fromkeys(calls, float("inf"))
+    for _ in range(turns):
+        for name, call in calls.items():
+            start = time.perf_counter()
+            call()
+            least[name] = min(least[name], 1e3 * (time.perf_counter() - start))
+    return least
+
+
+@contextlib.contextmanager
+def threads_alike() -> Iterator[None]:
+    """Gives torch as many CPU threads as wkvlab has."""
+    usual = torch.get_num_threads()
+    torch.set_num_threads(get_num_threads())
+    try:
+        yield
+    finally:
+        torch.set_num_threads(usual)

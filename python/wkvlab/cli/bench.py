@@ -16,7 +16,7 @@ from wkvlab.models.formats.atomic import atomic_write, require_writable
 FORMAT_VERSION = 1
 
 GPU_SUITES = ("recurrences", "cliffs", "decoding", "mixing")
-SUITES = (*GPU_SUITES, "cpu", "relatives")
+SUITES = (*GPU_SUITES, "cpu", "relatives", "lstm")
 USUAL_SHAPE = (8, 4096, 64, 64)
 
 
@@ -67,7 +67,7 @@ def _choose_suites(args: argparse.Namespace) -> list[str]:
     named = list(dict.fromkeys([*(["recurrences"] if has_own_case else []), *args.suites]))
     chosen = named or list(SUITES)
     obstacles = dict.fromkeys(GPU_SUITES, _why_no_gpu()) if set(chosen) & set(GPU_SUITES) else {}
-    obstacles["relatives"] = _why_no_torch()
+    obstacles["relatives"] = obstacles["lstm"] = _why_no_torch()
     for name in chosen:
         if not (reason := obstacles.get(name)):
             continue
