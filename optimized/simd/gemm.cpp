@@ -10,16 +10,6 @@ namespace {
 // goes past it, and a band of X in the second while all the strips do.
 constexpr Index kRows = 768;
 constexpr Index kColumns = 256;
-constexpr Index kDepth = 256;
-constexpr Index kBand = 96;
-
-/// An odd number of whole vectors, so that the rows of a block do not share their cache sets.
-constexpr Index pitch_for(Index size) { return round_up(size, kMostLanes) | kMostLanes; }
-
-/// The i-th of the ranges of this length that cover [0, size).
-Columns nth_range(Index i, Index length, Index size) {
-  return {i * length, std::clamp<Index>(size - i * length, 0, length)};
-}
 
 template <class T>
 class Task {
@@ -30,9 +20,7 @@ class Task {
         x_(scratch.take<T>(pitch_for(kBand) * pitch_for(kDepth))),
         y_(scratch.take<T>(pitch_for(kDepth) * pitch_for(kColumns))),
         spare_(scratch.take<T>(pitch_for(kDepth) * pitch_for(kColumns))),
-        sums_(scratch.take<T>(kRows * pitch_for(kColumns))) {
-    ones_.fill(T(1));
-  }
+        sums_(scratch.take<T>(kRows * pitch_for(kColumns))) {}
 
   void run(Index part, Columns rows, Columns columns, Columns depth) {
     const Index pitch = pitch_for(columns.count);
@@ -66,7 +54,7 @@ class Task {
   void add_band(Index rows, Index columns, Index depth, T* sums, bool has_sums) const {
     const Index pitch = pitch_for(columns);
     const Index width = round_up(columns, vector_.lanes);
-    const Index strip = vector_.lanes * (vector_.lanes * sizeof(T) == 32 ? 2 : 4);
+    const Index strip = strip_for(vector_);
     Lookahead nothing;
     for (Index left = 0; left < width; left += strip) {
       const Rows<T> out{sums + left, pitch};
@@ -79,7 +67,7 @@ class Task {
                         {y_ + left, pitch},
                         out,
                         has_sums ? out : Rows<T>{},
-                        ones_.data()},
+                        kOnes<T>.data()},
                        nothing);
     }
   }
@@ -87,7 +75,6 @@ class Task {
   const Product<T>& product_;
   const Routines<T>& vector_;
   T *x_, *y_, *spare_, *sums_;
-  std::array<T, kBand> ones_;
 };
 
 }  // namespace

@@ -6,9 +6,47 @@
 #include <algorithm>
 #include <functional>
 
+#include "optimized/runtime/context.hpp"
 #include "optimized/simd/blocks.hpp"
+#include "optimized/simd/dispatch.hpp"
+
+namespace wkvlab::simd {
+
+/// An odd number of whole vectors, so that the rows of a block do not share their cache sets.
+constexpr Index pitch_for(Index size) { return round_up(size, kMostLanes) | kMostLanes; }
+
+/// The i-th of the ranges of this length that cover [0, size).
+inline Columns nth_range(Index i, Index length, Index size) {
+  return {i * length, std::clamp<Index>(size - i * length, 0, length)};
+}
+
+/// An array that starts on a cache line, which a workspace need not.
+template <class T>
+T* take_aligned(Arena& workspace, Index count) {
+  T* data = workspace.take<T>(count + kCacheLine / Index{sizeof(T)});
+  return data + -reinterpret_cast<std::uintptr_t>(data) % kCacheLine / sizeof(T);
+}
+
+}  // namespace wkvlab::simd
 
 namespace wkvlab::simd::gemm {
+
+/// One call of the vector routine takes a band of X and a strip of Y, for this much of the depth.
+inline constexpr Index kDepth = 256;
+inline constexpr Index kBand = 96;
+
+template <class T>
+Index strip_for(const Routines<T>& vector) {
+  return vector.lanes * (vector.lanes * sizeof(T) == 32 ? 2 : 4);
+}
+
+/// The decays of a band that is simply added to.
+template <class T>
+inline constexpr auto kOnes = [] {
+  std::array<T, kBand> ones{};
+  ones.fill(T(1));
+  return ones;
+}();
 
 /// The axis along which an operand's lines run: [rows, depth] or [depth, rows].
 enum class Along : bool { depth, rows };

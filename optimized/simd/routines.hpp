@@ -88,6 +88,17 @@ struct AverageGradients {
   T *log_lambda, *lambda_at_zero, *u;
 };
 
+/// The most units of an LSTM that one call of a routine takes.
+inline constexpr Index kMostUnits = 64;
+
+template <class T>
+struct CellGradients {
+  const T *y, *h;  ///< Their sum is the gradient of the step's h.
+  T* c;            ///< Carried back through the step.
+  T* z;
+  T* bias;  ///< Added to.
+};
+
 /// Every routine gives each column the same bits, whichever other columns it is given with. So
 /// results do not depend on how threads share them out.
 template <class T>
@@ -139,6 +150,11 @@ struct Routines {
   /// v ← σ(r) v. Its gradient replaces r and v with theirs.
   void (*gate)(Index width, const T* r, T* v);
   void (*gate_gradient)(Index width, const T* dy, T* r, T* v);
+
+  /// A step of the LSTM, from z on. For each kMostLanes units, z holds their four gates in turn.
+  /// The gradient takes c as it was before the step.
+  void (*cell)(Index units, const T* z, T* c, T* h);
+  void (*cell_gradient)(Index units, const T* z, const T* c, const CellGradients<T>&);
 };
 
 struct RoutineTables {

@@ -5,6 +5,7 @@
 
 #include <algorithm>
 #include <atomic>
+#include <chrono>
 #include <condition_variable>
 #include <memory>
 #include <mutex>
@@ -28,6 +29,22 @@ int usable_processors() {
   if (sched_getaffinity(0, sizeof(allowed), &allowed) == 0) return CPU_COUNT(&allowed);
 #endif
   return static_cast<int>(std::max(1U, std::thread::hardware_concurrency()));
+}
+
+/// Whether `is_ready` comes true in about the time that sleeping and being woken would take.
+template <class Condition>
+bool spin_until(Condition is_ready) {
+  using Clock = std::chrono::steady_clock;
+  const auto deadline = Clock::now() + std::chrono::microseconds(200);
+  for (int turn = 1; !is_ready(); ++turn) {
+    if (turn % 32 == 0 && Clock::now() > deadline) return false;
+#if defined(__aarch64__)
+    asm volatile("yield");
+#else
+    _mm_pause();
+#endif
+  }
+  return true;
 }
 
 /// Memory that a calling thread keeps between calls, so that its pages stay mapped and cached.
@@ -141,6 +158,50 @@ Pool* pool = [] {
   return new Pool;
 }();
 
+/// One call of parallel_steps. A thread only ever waits for tasks that another has begun, so it
+/// does not matter how many join in, or when.
+class Lockstep {
+ public:
+  Lockstep(Index steps, Index count) : steps_(steps), count_(count), begun_(count) {}
+
+  void work(Index first, const std::function<void(Index, Index)>& task) {
+    for (Index step = 0; (step = ended_ / count_) < steps_;) {
+      Index mine = 0;
+      for (Index n = 0; n < count_; ++n) {
+        const Index i = first + n - (first + n < count_ ? 0 : count_);
+        std::atomic<Index>& begun = begun_[i].steps;
+        if (Index seen = step; begun != step || !begun.compare_exchange_strong(seen, step + 1))
+          continue;
+        task(step, i);
+        ++mine;
+      }
+      end_step(mine, (step + 1) * count_);
+    }
+  }
+
+ private:
+  void end_step(Index mine, Index goal) {
+    if (mine > 0 && (ended_ += mine) == goal) {
+      const std::scoped_lock lock(mutex_);
+      return step_ended_.notify_all();
+    }
+    const auto has_ended = [&] { return ended_ >= goal; };
+    if (spin_until(has_ended)) return;
+    std::unique_lock lock(mutex_);
+    step_ended_.wait(lock, has_ended);
+  }
+
+  struct alignas(64) Begun {
+    std::atomic<Index> steps = 0;
+  };
+
+  Index steps_, count_;
+  std::vector<Begun> begun_;
+  alignas(64) std::atomic<Index> ended_ = 0;  ///< Tasks, of all steps.
+  std::mutex mutex_;
+  std::condition_variable step_ended_;
+};
+
 }  // namespace
 
 int num_threads() {
@@ -173,6 +234,14 @@ void parallel_for(int threads, Index count, Index scratch_bytes,
     pool->run(job);
   }
   scratch.release_if_large();
+}
+
+void parallel_steps(int threads, Index steps, Index count,
+                    const std::function<void(Index, Index)>& task) {
+  Lockstep lockstep(steps, count);
+  const Index seats = std::min<Index>(threads, count);
+  parallel_for(threads, seats, 0,
+               [&](Index seat, Arena) { lockstep.work(seat * count / seats, task); });
 }
 
 }  // namespace wkvlab::simd

@@ -29,4 +29,10 @@ int threads_for(double work);
 void parallel_for(int threads, Index count, Index scratch_bytes,
                   const std::function<void(Index, Arena)>& task);
 
+/// Runs task(step, i) for each i below `count`, one step after another: no task starts until all
+/// those of the step before have ended. A thread keeps to the same few i, and so to what is in its
+/// cache, unless another is late.
+void parallel_steps(int threads, Index steps, Index count,
+                    const std::function<void(Index, Index)>& task);
+
 }  // namespace wkvlab::simd

@@ -72,15 +72,27 @@ WKVLAB_INLINE inline void for_each_exponential(Index size, Argument argument, Us
   });
 }
 
-/// Calls use(at, σ(x[at]), σ′(x[at])) likewise. Neither tail overflows or cancels.
+template <class T>
+struct Curve {
+  Batch<T> value, slope;
+};
+
+/// σ(x) and σ′(x), from small = e^−|x|. Neither tail overflows or cancels.
+template <class T>
+WKVLAB_INLINE inline Curve<T> sigmoid_from(Batch<T> x, Batch<T> small) {
+  const Batch<T> upper = Batch<T>(T(1)) / (Batch<T>(T(1)) + small);
+  const Batch<T> lower = small * upper;
+  return {xsimd::select(x < Batch<T>(T(0)), lower, upper), lower * upper};
+}
+
+/// Calls use(at, σ(x[at]), σ′(x[at])) for each vector of an array.
 template <class T, class Use>
 WKVLAB_INLINE inline void for_each_sigmoid(Index size, const T* x, Use use) {
   for_each_exponential<T>(
       size, [&](Index at) WKVLAB_INLINE { return -xsimd::abs(load(x + at)); },
       [&](Index at, Batch<T> small) WKVLAB_INLINE {
-        const Batch<T> upper = Batch<T>(T(1)) / (Batch<T>(T(1)) + small);
-        const Batch<T> lower = small * upper;
-        use(at, xsimd::select(load(x + at) < Batch<T>(T(0)), lower, upper), lower * upper);
+        const Curve<T> sigmoid = sigmoid_from(load(x + at), small);
+        use(at, sigmoid.value, sigmoid.slope);
       });
 }
 

@@ -2,6 +2,7 @@
 // what it has, so the tables are constants, and no symbol is shared with another unit: the test
 // `simd_isolation` checks both.
 
+#include "optimized/simd/vector/cells.hpp"
 #include "optimized/simd/vector/channels.hpp"
 #include "optimized/simd/vector/decays.hpp"
 #include "optimized/simd/vector/matrices.hpp"
@@ -27,6 +28,8 @@ constexpr Routines<T> kRoutines = {
     .average_gradient = average_gradient<T>,
     .gate = gate<T>,
     .gate_gradient = gate_gradient<T>,
+    .cell = cell<T>,
+    .cell_gradient = cell_gradient<T>,
 };
 
 extern constexpr RoutineTables kTables = {kRoutines<float>, kRoutines<double>};
