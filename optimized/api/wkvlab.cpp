@@ -10,6 +10,7 @@
 #include <string>
 #include <vector>
 
+#include "optimized/runtime/memory.hpp"
 #include "optimized/runtime/run.hpp"
 #include "reference/core/check.hpp"
 
@@ -43,6 +44,8 @@ wkvlab_status guarded(Body body) noexcept {
     return failure(WKVLAB_VALUE_ERROR, error.what());
   } catch (const TypeError& error) {
     return failure(WKVLAB_TYPE_ERROR, error.what());
+  } catch (const OutOfMemory& error) {
+    return failure(WKVLAB_OUT_OF_MEMORY, error.what());
   } catch (const std::bad_alloc&) {
     return failure(WKVLAB_OUT_OF_MEMORY, "the host is out of memory");
   } catch (const std::exception& error) {

@@ -5,6 +5,7 @@
 #include <vector>
 
 #include "optimized/runtime/backend.hpp"
+#include "optimized/runtime/memory.hpp"
 
 namespace wkvlab {
 namespace {
@@ -30,9 +31,21 @@ void add_pool_rows(const Call& call, const View& per_sequence) {
   }
 }
 
+/// An array with no elements may be as long as it likes, so walking its other axes might never end.
+bool has_work(const Call& call) {
+  const auto is_filled = [](const View& view) { return view && view.size() > 0; };
+  if (call.pass == Pass::forward) {
+    return std::ranges::any_of(call.op->outputs,
+                               [&](const auto& field) { return is_filled(call.out.*field.view); });
+  }
+  return std::ranges::any_of(call.op->inputs,
+                             [&](const auto& field) { return is_filled(call.d_in.*field.view); });
+}
+
 struct HostBackend : Backend {
   HostBackend() : Backend(Kind::host, "") {}
   void execute(const Kernel& kernel, const Call& call, Context& context) const override {
+    if (!context.dry_run && !has_work(call)) return;
     run_with_pool_gradient(kernel, call, context, [&](const View& per_sequence) {
       if (!context.dry_run) add_pool_rows(call, per_sequence);
     });
@@ -43,7 +56,9 @@ struct HostBackend : Backend {
 struct ReferenceBackend : Backend {
   ReferenceBackend() : Backend(Kind::host, "") {}
   void execute(const Kernel& kernel, const Call& call, Context& context) const override {
-    if (!context.dry_run) kernel.run(call, context);
+    if (context.dry_run || !has_work(call)) return;
+    require_room(call, "the reference's own arrays", reference_bytes(call));
+    kernel.run(call, context);
   }
 };
 

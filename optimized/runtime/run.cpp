@@ -92,7 +92,11 @@ void execute(const Kernel& kernel, const Call& call, Context& context) {
 
 Plan size_buffers(const Kernel& kernel, const Call& call) {
   Context context;
-  execute(kernel, with_expected_results(call), context);
+  try {
+    execute(kernel, with_expected_results(call), context);
+  } catch (const ValueError& overflow) {  // from code that does not know the op
+    throw ValueError(text(call.op->name, ": ", overflow.what()));
+  }
   return {&kernel, context.workspace.used(), call.saving ? context.saved.used() : 0};
 }
 

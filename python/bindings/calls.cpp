@@ -2,6 +2,9 @@
 
 #include <pybind11/numpy.h>
 
+#include <algorithm>
+
+#include "optimized/runtime/memory.hpp"
 #include "optimized/runtime/run.hpp"
 #include "python/bindings/arrays.hpp"
 #include "reference/core/check.hpp"
@@ -34,6 +37,21 @@ class BoundCall {
     }
     kernel = options[4].cast<std::string_view>();
     if (!op.settings.empty()) read_settings(options[5]);
+  }
+
+  /// Each array may be granted by itself, and all together still not fit once they are written.
+  void require_room_for(const Plan& plan) const {
+    if (call.device != kHost) return;
+    auto bytes = static_cast<double>(plan.workspace_bytes) + static_cast<double>(plan.saved_bytes);
+    const auto add = [&](const View& x) { bytes += x ? static_cast<double>(x.bytes()) : 0; };
+    if (call.pass == Pass::backward) {
+      for (const auto& field : call.op->inputs) add(expected_gradient(call, field));
+    } else {
+      for (const auto& field : call.op->outputs) {
+        if (!call.inplace || field.role != Role::state) add(expected_output(call, field));
+      }
+    }
+    require_room(call, "the results and the kernel's buffers", bytes);
   }
 
   /// Allocates the forward pass's results; an in-place state is the pool itself.
@@ -117,6 +135,7 @@ py::tuple forward(const Arrays& arrays, const py::tuple& request, bool saving, p
   BoundCall bound(arrays, request);
   bound.call.saving = saving;
   const Plan planned = plan(bound.call, bound.kernel);
+  bound.require_room_for(planned);
   const py::tuple outputs = bound.allocate_outputs(pool_of(request));
   void* saved_data = bound.lent_bytes(saved, planned);
   if (saved.is_none()) saved = bound.allocate_bytes(planned.saved_bytes, saved_data);
@@ -146,6 +165,7 @@ py::tuple backward(const Arrays& arrays, const py::tuple& request, const py::tup
     call.d_out.*op.outputs[i].view = arrays.view(cotangents[i], {op.name, name});
   }
   const Plan planned = plan(call, bound.kernel);
+  bound.require_room_for(planned);
   void* saved_data = bound.lent_bytes(saved, planned);
 
   py::list gradients;
@@ -167,6 +187,10 @@ py::tuple chunked_forward(const py::tuple& request, Index chunk_size) {
     throw ValueError(text(call.op->name, ": chunk_size must be at least 1, got ", chunk_size));
   }
   check_arguments(call);
+  bound.require_room_for({});
+  const auto steps = static_cast<double>(std::min(chunk_size, call.sizes.T));
+  require_room(call, "the reference's own arrays",
+               reference_bytes(call) + steps * steps * sizeof(double));
   py::tuple outputs = bound.allocate_outputs(pool_of(request));
   {
     const py::gil_scoped_release release;
@@ -183,6 +207,7 @@ void bind_calls(py::module_& module) {
   module.def("plan", plan_forward);
   module.def("backward", backward);
   module.def("chunked_forward", chunked_forward);
+  module.def("memory_size", memory_size);
 }
 
 }  // namespace wkvlab::bindings

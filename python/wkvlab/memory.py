@@ -1,24 +1,14 @@
 """Refuses a result that cannot fit: the system would promise the memory, then kill us."""
 
-import contextlib
 import math
-import os
-import sys
 from collections.abc import Sequence
-from pathlib import Path
 
-CONTAINER_LIMITS = ("/sys/fs/cgroup/memory.max", "/sys/fs/cgroup/memory/memory.limit_in_bytes")
+from wkvlab import _core
 
 
 def memory_size() -> int:
-    """The bytes of memory that this machine, or this container, has."""
-    sizes = [sys.maxsize]
-    with contextlib.suppress(AttributeError, ValueError, OSError):
-        sizes.append(os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE"))
-    for path in CONTAINER_LIMITS:
-        with contextlib.suppress(ValueError, OSError):
-            sizes.append(int(Path(path).read_text()))
-    return min(sizes)
+    """The most bytes that this process could get from its machine, container and `ulimit -v`."""
+    return int(min(_core.memory_size(), 2**63))
 
 
 def require_room(what: str, shape: Sequence[int], item_size: int) -> None:

@@ -1,0 +1,109 @@
+#include "optimized/runtime/memory.hpp"
+
+#include <sys/resource.h>
+#include <sys/sysinfo.h>
+#include <unistd.h>
+
+#include <algorithm>
+#include <fstream>
+#include <iomanip>
+#include <limits>
+
+#include "reference/conv1d/conv1d.hpp"
+#include "reference/core/check.hpp"
+#include "reference/core/error.hpp"
+
+namespace wkvlab {
+namespace {
+
+constexpr double kGiB = 1 << 30;
+constexpr double kUnlimited = std::numeric_limits<double>::infinity();
+
+double first_number_in(const char* path, double otherwise) {
+  double number = 0;
+  return std::ifstream(path) >> number ? number : otherwise;
+}
+
+double address_space_left() {
+  rlimit limit{};
+  if (getrlimit(RLIMIT_AS, &limit) != 0 || limit.rlim_cur == RLIM_INFINITY) return kUnlimited;
+  return static_cast<double>(limit.rlim_cur) -
+         first_number_in("/proc/self/statm", 0) * static_cast<double>(sysconf(_SC_PAGESIZE));
+}
+
+template <class... Counts>
+double product(Counts... counts) {
+  return (static_cast<double>(counts) * ...);
+}
+
+Index most_active_steps(const Call& call) {
+  if (!call.cu_seqlens && !call.mask) return call.sizes.S > 0 ? call.sizes.T : 0;
+  Index most = 0;
+  for (Index i = 0; i < call.sizes.S; ++i) {
+    const Sequence sequence = call.sequence(i);
+    Index active = 0;
+    for (Index t = 0; t < sequence.length; ++t) active += call.is_active(sequence, t) ? 1 : 0;
+    most = std::max(most, active);
+  }
+  return most;
+}
+
+/// A sequence op holds one head of one sequence. Going back, it holds the state at each step too.
+double numbers_in_a_head(const Call& call) {
+  constexpr double kInAnEmptyVector = 8;
+  const Sizes& n = call.sizes;
+  double in_a_step = 0;
+  for (const auto& field : call.op->inputs) {
+    const View& view = call.in.*field.view;
+    if (!view || !field.axes.starts_with("BT")) continue;
+    in_a_step += static_cast<double>(view.sizes().back()) + kInAnEmptyVector;
+  }
+  if (call.pass == Pass::backward) {
+    const bool has_matrix = call.op->outputs.back().axes == "SHKV";
+    in_a_step = 2 * in_a_step + (has_matrix ? product(n.K, n.V) : 0);
+  }
+  return product(most_active_steps(call), in_a_step);
+}
+
+/// The other ops hold whole arrays, and the convolutions also the columns of im2col.
+double numbers_in_whole_arrays(const Call& call) {
+  const Sizes& n = call.sizes;
+  double count = 0;
+  for (const auto& field : call.op->inputs) {
+    if (const View& view = call.in.*field.view) count += static_cast<double>(view.size());
+  }
+  for (const auto& field : call.op->outputs) {
+    if (const View view = expected_output(call, field)) count += static_cast<double>(view.size());
+  }
+  if (call.op == &conv1d::op()) count += product(n.B, n.L, n.C, n.W);
+  if (call.op == &conv1d::transposed_op()) count += product(n.B, n.T, n.O, n.W);
+  return count;
+}
+
+}  // namespace
+
+double memory_size() {
+  struct sysinfo system{};
+  if (sysinfo(&system) != 0) return address_space_left();
+  const double memory =
+      std::min({product(system.totalram, system.mem_unit),
+                first_number_in("/sys/fs/cgroup/memory.max", kUnlimited),
+                first_number_in("/sys/fs/cgroup/memory/memory.limit_in_bytes", kUnlimited)});
+  return std::min(memory + product(system.totalswap, system.mem_unit), address_space_left());
+}
+
+void require_room(const Call& call, std::string_view what, double bytes) {
+  if (bytes < kGiB / 4) return;  // not worth asking the system about
+  const double size = memory_size();
+  if (bytes <= size) return;
+  throw OutOfMemory(text(call.op->name, ": ", what, " would take ", std::fixed,
+                         std::setprecision(1), bytes / kGiB, " GiB, and there are ", size / kGiB,
+                         " GiB of memory"));
+}
+
+double reference_bytes(const Call& call) {
+  return sizeof(double) *
+         (call.op->is_sequence_op() ? numbers_in_a_head(call) : numbers_in_whole_arrays(call));
+}
+
+}  // namespace wkvlab
