@@ -47,7 +47,7 @@ def vjp(
 
     ``pullback(dy, dstate)`` takes the gradient of a loss with respect to each output, nested as the
     outputs are, where None is zero. It returns the loss's gradient with respect to each array that
-    was given, by name.
+    was given, by name. It reads those arrays again, so they must not have changed by then.
     """
     table, given = arguments_of(ALL_OPS, op, args, keywords)
     form = FORMS.get(table.name)

@@ -6,6 +6,8 @@ import numpy as np
 import pytest
 from kernel_checks import DTYPES, MATRIX_OPS, Subject, assert_same_bits, each_subject
 
+import wkvlab
+
 OFFSETS = [0, 1, 1, 18, 84, 84, 90]
 ROWS = [3, 0, 3, 1, 3, 0]
 
@@ -207,6 +209,27 @@ def test_the_same_bits_twice_and_inputs_unchanged(subject):
     first, second = (subject.results(inputs, cu_seqlens=OFFSETS, state_map=ROWS) for _ in range(2))
     assert_same_bits(first, second)
     assert_same_bits(inputs, before)
+
+
+def test_a_pullback_keeps_the_indices_of_its_forward_pass():
+    inputs = wkvlab.random_inputs("wkv7", B=1, T=90, S=4)
+    indices = {"cu_seqlens": np.array(OFFSETS), "state_map": np.array(ROWS)}
+    indices["mask"] = random_mask(1, 90)
+    outputs, pullback = wkvlab.vjp(wkvlab.wkv7, **inputs, **indices, decay="log")
+    expected = pullback(*outputs)
+    indices["cu_seqlens"][3], indices["state_map"][:], indices["mask"][:] = 40, 2, True
+    assert_same_bits(pullback(*outputs), expected)
+
+
+@each_subject(dtypes=["bfloat16"])
+def test_more_sequences_than_a_block_has_threads(subject):
+    """Or, on the CPU, than a short grid has blocks. They start from two rows of a pool."""
+    count = 300 if subject.is_emulated else 70_000
+    lengths = np.ones(count, int)
+    lengths[[7, 270, 290]] = 0, 3, 2
+    inputs = subject.inputs(B=1, T=lengths.sum(), H=1, K=2, C=2, S=3)
+    rows = np.arange(count) % 3 // 2 * 2
+    subject.assert_accurate(inputs, cu_seqlens=np.cumsum([0, *lengths]), state_map=rows)
 
 
 @each_subject(dtypes=["bfloat16"])

@@ -63,6 +63,8 @@ def apply(request: Request) -> tuple[Array, ...]:
 
 def vjp(request: Request) -> tuple[tuple[Array, ...], adapters.Pullback]:
     request = prepare(request)
+    # Copies, because the pullback reads them later.
+    request = request._replace(indices=tuple(x if x is None else x.copy() for x in request.indices))
     outputs, saved, kernel = _core.forward(_core.NUMPY, request, True)
     zeros = [
         None if x is None or f.role == "state" else np.broadcast_to(np.zeros((), x.dtype), x.shape)
