@@ -180,6 +180,10 @@ def _takes(subject):
     return True
 
 
+def subjects_of(op, kernel, dtypes=DTYPES):
+    return list(filter(_takes, (Subject(op, kernel, dtype) for dtype in dtypes)))
+
+
 def each_subject(*ops, dtypes=DTYPES[1:], reference=False, costly=False):
     """Parametrizes a test over `subject`: each kernel of these ops, in each dtype that it takes.
 
@@ -188,7 +192,7 @@ def each_subject(*ops, dtypes=DTYPES[1:], reference=False, costly=False):
     """
     cases = []
     for op, kernel, marks in _kernel_names(ops, reference):
-        subjects = list(filter(_takes, (Subject(op, kernel, dtype) for dtype in dtypes)))
+        subjects = subjects_of(op, kernel, dtypes)
         if costly and not marks:
             subjects = [s for s in subjects if s.dtype == "float32"] or subjects
         if op == "wkv5" and kernel.startswith("emulated."):

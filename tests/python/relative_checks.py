@@ -51,8 +51,11 @@ class Problem:
     def dtype(self):
         return next(iter(self.arrays.values())).dtype
 
+    def on(self, arrays, **others):
+        return replace(self, arrays=self.arrays | arrays, others=self.others | others)
+
     def mapped(self, change):
-        return replace(self, arrays={name: change(x) for name, x in self.arrays.items()})
+        return self.on({name: change(x) for name, x in self.arrays.items()})
 
     def __call__(self, arrays=None, **keywords):
         return self.function(**(arrays or self.arrays), **self.others | keywords)

@@ -1,13 +1,17 @@
 """A wrong argument gets an error that names the op and the argument, and nothing is written."""
 
+import itertools
 import re
 
 import numpy as np
 import pytest
 from kernel_checks import DECAYING_OPS, MATRIX_OPS, Subject, assert_same_bits, each_kernel
+from relative_checks import RELATIVES, typical
 
 import wkvlab
-from wkvlab.registry import OPS
+from wkvlab.planning import HOST, Described, plan
+from wkvlab.registry import ALL_OPS, OPS
+from wkvlab.request import arguments_of, request_of
 
 each_op = pytest.mark.parametrize("op", OPS)
 each_input = pytest.mark.parametrize(
@@ -240,3 +244,26 @@ def test_results_too_large_to_exist(op):
         arguments[name] = np.broadcast_to(x, (1, 2**56, *x.shape[2:]))
     with pytest.raises((MemoryError, ValueError)):
         getattr(wkvlab, op)(**arguments)
+
+
+@pytest.mark.parametrize("op", [*OPS, *(op for op in RELATIVES if op != "im2col1d")])
+def test_each_array_on_another_device(op):
+    """Descriptions stand in for the arrays, so this needs no GPU."""
+    if op in OPS:
+        indices = {"cu_seqlens": [0, 2, 6], "state_map": [1, 0], "mask": [[True] * 6]}
+        given = valid(op, B=1, S=2) | indices
+    else:
+        given = typical(op).arrays | typical(op).others
+    request = request_of(*arguments_of(ALL_OPS, getattr(wkvlab, op), (), given))
+    arrays = [np.asarray(x) for x in (*request.inputs, *request.indices)]
+    count = len(request.inputs)
+    names = [*(field.name for field in ALL_OPS[op].inputs), *ALL_OPS[op].index_names]
+    for usual, odd in itertools.permutations([HOST, 0, 1], 2):
+        here, there = ("cpu" if device == HOST else f"gpu:{device}" for device in (usual, odd))
+        for i in range(1, count if odd == HOST else len(arrays)):  # host indices go with any data
+            described = [Described(x.shape, x.dtype.name, usual) for x in arrays]
+            described[i] = described[i]._replace(device=odd)
+            moved = request._replace(inputs=described[:count], indices=described[count:])
+            message = f"^{op}: {names[i]} is on {there} but {names[0]} is on {here}$"
+            with pytest.raises(ValueError, match=message):
+                plan(moved, False)

@@ -1,4 +1,4 @@
-"""Whatever a file holds, it loads or gets a FileFormatError, in bounded memory.
+"""Whatever a file holds, it loads or gets a FileFormatError, in bounded time and memory.
 
 The run is seeded. WKVLAB_FUZZ_ROUNDS makes it longer.
 """
@@ -8,8 +8,10 @@ import os
 import random
 import re
 import struct
+import time
 import tracemalloc
 
+import numpy as np
 import pytest
 from model_files import (
     fla_names,
@@ -28,6 +30,7 @@ from wkvlab.models import FileFormatError, Model, load_tokenizer
 
 ROUNDS = int(os.environ.get("WKVLAB_FUZZ_ROUNDS", "60"))
 MEMORY_LIMIT = 8 << 20  # the files are under 100 KB
+SECONDS_LIMIT = 10  # of processor time, where a sound file takes milliseconds
 INTEGERS = [0, 1, -1, 5, 255, 2**31 - 1, -(2**31)]
 JSON_VALUES = [None, True, -1, 2**64, 1.5, "", "F16", "\0", "\ud800", "x" * 300, [], {}, [0], [[1]]]
 JSON_VALUES += [[2**62] * 3, [1] * 70, [0, 2**62], {"a": 1}]
@@ -90,6 +93,7 @@ def fuzz(path, make_input, read, use=lambda loaded: None):
     for _ in range(ROUNDS):
         written(path, make_input(rng))  # a failing input stays there
         tracemalloc.start()
+        start = time.thread_time()
         try:
             loaded = read(path)
         except FileFormatError:
@@ -99,6 +103,7 @@ def fuzz(path, make_input, read, use=lambda loaded: None):
             peak = tracemalloc.get_traced_memory()[1]
             tracemalloc.stop()
         assert peak < MEMORY_LIMIT
+        assert time.thread_time() - start < SECONDS_LIMIT
         if loaded is not None:
             use(loaded)
     assert refused > ROUNDS // 10, "the mutations are too gentle to test anything"
@@ -152,6 +157,22 @@ def test_states(tmp_path, mutate):
         assert (model.forward([1], loaded)[0] == model.forward([1], state)[0]).all()
 
     fuzz(path, lambda rng: mutate(data, rng), model.load_state, is_unharmed)
+
+
+@pytest.mark.filterwarnings("ignore::RuntimeWarning")
+@pytest.mark.parametrize("mutate", [mutate_bytes, mutate_header])
+def test_tuned_states(tmp_path, mutate):
+    weights, architecture = tmp_path / "model", Model(V7).architecture
+    written(weights, SAFETENSORS)
+    state = np.ones(architecture.wkv_state_shape, "float32")
+    names = [f"blocks.{i}.att.time_state" for i in range(architecture.layers)]
+    data = safetensors_bytes(dict.fromkeys(names, state))
+
+    def load(path):
+        return wkvlab.load(weights, state_tuning=path)
+
+    run_model(load(written(tmp_path / "state", data)))
+    fuzz(tmp_path / "state", lambda rng: mutate(data, rng), load, run_model)
 
 
 def test_vocabularies(tmp_path):
