@@ -18,11 +18,11 @@ inline bool is_emulated(const Kernel* kernel) {
   return kernel->backend->kind() == Backend::Kind::emulated;
 }
 
-inline std::vector<const Kernel*> all_kernels() {
+inline std::vector<const Kernel*> kernels_of(const std::function<bool(const Op&)>& is_wanted) {
   std::vector<const Kernel*> all;
   const auto add_listed = [&] {
     for (const Op* op : all_ops()) {
-      if (!op->is_sequence_op()) continue;
+      if (!is_wanted(*op)) continue;
       for (const Kernel* kernel : kernels(op->name)) {
         if (std::ranges::count(all, kernel) == 0) all.push_back(kernel);
       }
@@ -37,6 +37,8 @@ inline std::vector<const Kernel*> all_kernels() {
   }
   return all;
 }
+
+inline std::vector<const Kernel*> all_kernels() { return kernels_of(&Op::is_sequence_op); }
 
 inline std::string kernel_label(const testing::TestParamInfo<const Kernel*>& test) {
   std::string label = text(test.param->op, "_", test.param->name);

@@ -56,6 +56,12 @@ TEST_P(Accuracy, MeetsItWhenNothingWasSaved) {
   EXPECT_TRUE(check(kPacked, DType::bfloat16, false));
 }
 
+TEST_P(Accuracy, MeetsItInResultsThatAreNotAligned) {
+  memory.shifts_results = true;
+  EXPECT_TRUE(check(kSettings[1], DType::bfloat16, true));
+  check(kSettings[1], DType::float32, true);
+}
+
 TEST_P(Accuracy, SavesNothingUnasked) {
   Problem problem(op, kPacked, DType::bfloat16);
   EXPECT_EQ(plan(problem.call, kernel.name).saved_bytes, 0);

@@ -14,12 +14,6 @@ namespace {
 constexpr Index kGuardBytes = 256;
 constexpr std::byte kFill{0xff};  // NaN in every floating-point format
 
-Index axis_size(const Sizes& n, char axis) {
-  const std::map<char, Index> sizes = {{'B', n.B}, {'T', n.T}, {'H', n.H}, {'K', n.K},
-                                       {'V', n.V}, {'C', n.C}, {'S', n.S}, {'3', 3}};
-  return sizes.at(axis);
-}
-
 /// A w of this form whose λ lies in (0.55, 1).
 double mild_w(Decay form, double normal) {
   const double log = -kSigmoidRange / (1 + std::exp(-normal));
@@ -44,17 +38,24 @@ void relate(const View& a, const View& b) {
 }  // namespace
 
 Memory::~Memory() {
-  const auto is_intact = [](const auto& first) {
-    return std::count(first, first + kGuardBytes, kFill) == kGuardBytes;
+  const auto is_intact = [](const auto& first, Index count) {
+    return std::count(first, first + count, kFill) == count;
   };
-  for (const auto& block : blocks_) {
-    EXPECT_TRUE(is_intact(block.begin()) && is_intact(block.rbegin()))
-        << "written outside an array of " << block.size() - 2 * kGuardBytes << " bytes";
+  for (const auto& [bytes, lead] : blocks_) {
+    EXPECT_TRUE(is_intact(bytes.begin(), lead) && is_intact(bytes.rbegin(), kGuardBytes))
+        << "written outside an array of " << bytes.size() - lead - kGuardBytes << " bytes";
   }
 }
 
-void* Memory::allocate(Index bytes) {
-  return blocks_.emplace_back(bytes + 2 * kGuardBytes, kFill).data() + kGuardBytes;
+void* Memory::allocate(Index bytes, Index shift) {
+  const Index lead = kGuardBytes + shift;
+  blocks_.push_back({std::vector(lead + bytes + kGuardBytes, kFill), lead});
+  return blocks_.back().bytes.data() + lead;
+}
+
+View Memory::allocate_result(View dense) {
+  if (dense) dense.data = allocate(dense.bytes(), shifts_results ? size_of(dense.dtype) : 0);
+  return dense;
 }
 
 View Memory::allocate(View dense) {
@@ -65,14 +66,23 @@ View Memory::allocate(View dense) {
 void Memory::allocate_results(Call& call) {
   if (call.pass == Pass::backward) {
     for (const auto& field : call.op->inputs) {
-      call.d_in.*field.view = allocate(expected_gradient(call, field));
+      call.d_in.*field.view = allocate_result(expected_gradient(call, field));
     }
     return;
   }
   for (const auto& field : call.op->outputs) {
-    call.out.*field.view = allocate(expected_output(call, field));
+    call.out.*field.view = allocate_result(expected_output(call, field));
   }
   if (call.inplace) call.out.state = call.in.state;
+}
+
+std::vector<Index> shape_of(const Sizes& n, std::string_view axes) {
+  const std::map<char, Index> sizes = {{'B', n.B}, {'T', n.T}, {'H', n.H}, {'K', n.K}, {'V', n.V},
+                                       {'C', n.C}, {'S', n.S}, {'D', n.D}, {'G', n.G}, {'N', n.N},
+                                       {'O', n.O}, {'P', n.P}, {'W', n.W}, {'3', 3}};
+  std::vector<Index> shape;
+  for (const char axis : axes) shape.push_back(sizes.at(axis));
+  return shape;
 }
 
 Problem::Problem(const Op& op, const Setting& setting, DType dtype)
@@ -87,8 +97,7 @@ Problem::Problem(const Op& op, const Setting& setting, DType dtype)
 
   for (const auto& field : op.inputs) {
     if (field.optional && !setting.optional_inputs) continue;
-    std::vector<Index> shape;
-    for (const char axis : field.axes) shape.push_back(axis_size(setting.sizes, axis));
+    const std::vector<Index> shape = shape_of(setting.sizes, field.axes);
     const View view = call.in.*field.view = random(dense_view(
                           nullptr, field.role == Role::state ? sum_dtype(dtype) : dtype, shape));
     for (Index i = 0; i < view.size(); ++i) {

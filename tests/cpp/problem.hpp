@@ -19,15 +19,26 @@ class Memory {
   Memory(const Memory&) = delete;
   Memory& operator=(const Memory&) = delete;
 
-  void* allocate(Index bytes);
+  void* allocate(Index bytes, Index shift = 0);
   View allocate(View dense);
 
   /// Gives a call an array for each result of its pass.
   void allocate_results(Call& call);
 
+  /// Whether each result starts one element past an aligned address, so that no wide store fits.
+  bool shifts_results = false;
+
  private:
-  std::deque<std::vector<std::byte>> blocks_;
+  View allocate_result(View dense);
+
+  struct Block {
+    std::vector<std::byte> bytes;
+    Index lead;  ///< The guard bytes before the array.
+  };
+  std::deque<Block> blocks_;
 };
+
+std::vector<Index> shape_of(const Sizes& sizes, std::string_view axes);
 
 struct Setting {
   std::string name;

@@ -2,7 +2,6 @@
 
 import re
 
-import numpy as np
 import pytest
 from relative_checks import RELATIVES, WINDOWED, each_relative, present, typical
 
