@@ -245,6 +245,15 @@ def test_denormals_are_flushed_in_a_kernel_and_only_there():
     assert (inputs["state"] * np.float32(1e-10)).view(np.int32).all()
 
 
+@pytest.mark.parametrize(("dtype", "small"), [("float32", 2.0**-13), ("float64", 2.0**-30)])
+@pytest.mark.usefixtures("instruction_set")
+def test_products_are_fused_where_the_processor_can(dtype, small):
+    # −1 + (1 + small)(1 − small), where a product that is rounded by itself would be 1.
+    x, weight = np.array([[[-1, 1 + small]]], dtype), np.array([[[1, 1 - small]]], dtype)
+    expected = 0 if _core.instruction_set() == "baseline" else -(small**2)
+    assert wkvlab.conv1d(x, weight, kernel="cpu").item() == expected
+
+
 @pytest.mark.parametrize("op", ["wkv6", "wkv7"])
 def test_a_later_nan_in_a_chunk_spoils_no_earlier_output(op):
     inputs = wkvlab.random_inputs(op, dtype="float32", B=1, T=6)

@@ -47,6 +47,26 @@ WKVLAB_INLINE inline void store(T* to, Batch<T> x) {
   x.store_unaligned(to);
 }
 
+/// x·y + z. For AVX-512, xsimd 8 would multiply and then add, at half the speed.
+template <class T>
+WKVLAB_INLINE inline Batch<T> multiply_add(Batch<T> x, Batch<T> y, Batch<T> z) {
+#if defined(__AVX512F__)
+  if constexpr (std::is_same_v<T, float>) {
+    return _mm512_fmadd_ps(x, y, z);
+  } else {
+    return _mm512_fmadd_pd(x, y, z);
+  }
+#else
+  return xsimd::fma(x, y, z);
+#endif
+}
+
+/// x·y − z.
+template <class T>
+WKVLAB_INLINE inline Batch<T> multiply_subtract(Batch<T> x, Batch<T> y, Batch<T> z) {
+  return multiply_add(x, y, -z);
+}
+
 /// Moves to the next row, hiding the sum from the compiler. It would otherwise keep an offset for
 /// every vector of a tile, more than there are registers for.
 template <class Position>

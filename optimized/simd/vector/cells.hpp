@@ -15,10 +15,10 @@ WKVLAB_INLINE inline Curve<T> tanh_from(Batch<T> x, Batch<T> small) {
   // Near zero, 1 − small cancels. Below this bound the series is exact to the last place.
   const Batch<T> bound = constant(std::is_same_v<T, float> ? 1.0 / 4 : 1.0 / 32);
   const Batch<T> square = x * x;
-  Batch<T> series = xsimd::fma(square, constant(62.0 / 2835), constant(-17.0 / 315));
-  series = xsimd::fma(square, series, constant(2.0 / 15));
-  series = xsimd::fma(square, series, constant(-1.0 / 3));
-  const Batch<T> near = xsimd::fma(x * square, series, x);
+  Batch<T> series = multiply_add(square, constant(62.0 / 2835), constant(-17.0 / 315));
+  series = multiply_add(square, series, constant(2.0 / 15));
+  series = multiply_add(square, series, constant(-1.0 / 3));
+  const Batch<T> near = multiply_add(x * square, series, x);
   return {xsimd::select(xsimd::abs(x) < bound, near, far), constant(4) * small * share * share};
 }
 
@@ -40,7 +40,7 @@ struct Gates {
   }
 
   WKVLAB_INLINE Batch<T> next_c(Batch<T> c) const {
-    return xsimd::fma(f.value, c, i.value * g.value);
+    return multiply_add(f.value, c, i.value * g.value);
   }
 
   Curve<T> i, f, g, o;
@@ -91,7 +91,7 @@ void cell_gradient(Index units, const T* z, const T* c, const CellGradients<T>& 
   }
   for_each_tanh(units, next_c.data(), [&](Index j, const Curve<T>& tanh) WKVLAB_INLINE {
     const Batch<T> dh = load(d.h + j) + load(d.y + j);
-    const Batch<T> dc = xsimd::fma(dh * load(output.data() + j), tanh.slope, load(d.c + j));
+    const Batch<T> dc = multiply_add(dh * load(output.data() + j), tanh.slope, load(d.c + j));
     store(d.c + j, dc * load(forget.data() + j));
     unroll<4>([&](auto gate) WKVLAB_INLINE {
       const Index at = gates_at(j) + gate * kMostLanes;

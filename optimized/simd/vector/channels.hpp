@@ -44,13 +44,13 @@ struct AverageStep {
         d(load(state + kDenominator * width + j)),
         anchor(load(state + kAnchor * width + j)),
         age(load(state + kAge * width + j)),
-        lead(xsimd::fma(age, load(x.log_lambda + j), anchor - k)),
+        lead(multiply_add(age, load(x.log_lambda + j), anchor - k)),
         update(lead + load(x.log_lambda + j)) {
     const Balance<T> read(lead - load(x.u + j));
-    const Batch<T> share = Batch<T>(T(1)) / xsimd::fma(read.of_old, d, read.of_new);
+    const Batch<T> share = Batch<T>(T(1)) / multiply_add(read.of_old, d, read.of_new);
     past = read.of_old * share;
     present = read.of_new * share;
-    y = xsimd::fma(past, n, present * v);
+    y = multiply_add(past, n, present * v);
   }
 
   Batch<T> k, v, n, d, anchor, age;
@@ -69,8 +69,8 @@ void average(Extent extent, const Average<T>& x, T* states, Index state_stride, 
       const AverageStep<T> s(x, states, width, t, j);
       const auto& [old_leads, kept, added] = s.update;
       store(y + t * width + j, s.y);
-      store(next + kNumerator * width + j, xsimd::fma(kept, s.n, added * s.v));
-      store(next + kDenominator * width + j, xsimd::fma(kept, s.d, added));
+      store(next + kNumerator * width + j, multiply_add(kept, s.n, added * s.v));
+      store(next + kDenominator * width + j, multiply_add(kept, s.d, added));
       store(next + kAnchor * width + j, xsimd::select(old_leads, s.anchor, s.k));
       store(next + kAge * width + j, xsimd::select(old_leads, s.age + Batch<T>(T(1)), zero));
     }
@@ -92,9 +92,9 @@ void average_gradient(Extent extent, const Average<T>& x, const T* states, const
       const Batch<T> d_max = load(d.state + 2 * width + j);
 
       // The side that lost the max moves its own term. The winner gets the rest of d_max.
-      const Batch<T> d_kept = xsimd::fma(dn, s.n, dd * s.d);
+      const Batch<T> d_kept = multiply_add(dn, s.n, dd * s.d);
       const Batch<T> d_loser =
-          xsimd::select(old_leads, added * xsimd::fma(dn, s.v, dd), kept * d_kept);
+          xsimd::select(old_leads, added * multiply_add(dn, s.v, dd), kept * d_kept);
       const Batch<T> dk = xsimd::select(old_leads, d_loser, d_max - d_loser);
       const Batch<T> dp = xsimd::select(old_leads, d_max - d_loser, d_loser);
       add(d.log_lambda + j, dp);
@@ -106,12 +106,12 @@ void average_gradient(Extent extent, const Average<T>& x, const T* states, const
       }
 
       const Batch<T> dy_past = load(dy + t * width + j) * s.past;
-      const Batch<T> d_bonus = dy_past * s.present * xsimd::fms(s.v, s.d, s.n);
+      const Batch<T> d_bonus = dy_past * s.present * multiply_subtract(s.v, s.d, s.n);
       add(d.u + j, d_bonus);
       store(d.k + t * width + j, dk + d_bonus);
-      store(d.v + t * width + j, xsimd::fma(load(dy + t * width + j), s.present, added * dn));
-      store(d.state + j, xsimd::fma(kept, dn, dy_past));
-      store(d.state + width + j, xsimd::fms(kept, dd, dy_past * s.y));
+      store(d.v + t * width + j, multiply_add(load(dy + t * width + j), s.present, added * dn));
+      store(d.state + j, multiply_add(kept, dn, dy_past));
+      store(d.state + width + j, multiply_subtract(kept, dd, dy_past * s.y));
       store(d.state + 2 * width + j, dp - d_bonus);
     }
   }

@@ -28,17 +28,17 @@ WKVLAB_INLINE inline void exponentiate(Group<float, kCount>& x) {
   Group<float, kCount> series;
   unroll<kCount>([&](auto i) WKVLAB_INLINE {
     x[i] = xsimd::select(x[i] < least, least, xsimd::select(x[i] > most, most, x[i]));
-    power[i] = xsimd::fma(x[i], Floats(std::numbers::log2e_v<float>), rounder);
+    power[i] = multiply_add(x[i], Floats(std::numbers::log2e_v<float>), rounder);
   });
   unroll<kCount>([&](auto i) WKVLAB_INLINE {
     const Floats n = power[i] - rounder;
-    x[i] = xsimd::fma(n, Floats(static_cast<float>(-kLn2High)), x[i]);
-    x[i] = xsimd::fma(n, Floats(static_cast<float>(kLn2High - std::numbers::ln2)), x[i]);
+    x[i] = multiply_add(n, Floats(static_cast<float>(-kLn2High)), x[i]);
+    x[i] = multiply_add(n, Floats(static_cast<float>(kLn2High - std::numbers::ln2)), x[i]);
     series[i] = Floats(1.0F / 720);
   });
   const auto add_term = [&](float coefficient) WKVLAB_INLINE {
     unroll<kCount>([&](auto i) WKVLAB_INLINE {
-      series[i] = xsimd::fma(series[i], x[i], Floats(coefficient));
+      series[i] = multiply_add(series[i], x[i], Floats(coefficient));
     });
   };
   add_term(1.0F / 120);

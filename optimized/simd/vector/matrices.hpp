@@ -41,7 +41,7 @@ WKVLAB_INLINE inline void multiply_tile(const Product<T>& p, Index row, Index co
 #pragma GCC unroll 2
   for (Index d = p.depth; d > 0; --d, a += p.a_depth_stride, b += p.b.stride) {
     each_sum([&](Batch<T>& sum, int i, int j) WKVLAB_INLINE {
-      sum = xsimd::fma(Batch<T>(a[i * p.a_row_stride]), load(b + j * kLanes<T>), sum);
+      sum = multiply_add(Batch<T>(a[i * p.a_row_stride]), load(b + j * kLanes<T>), sum);
     });
   }
 
@@ -117,7 +117,7 @@ void column_dots(Extent extent, const T* x, const T* y, T* out) {
     unroll<count>([&](auto n) WKVLAB_INLINE { sums[n] = Batch<T>(T(0)); });
     for (Index at = j; at < extent.steps * extent.width; at += extent.width) {
       unroll<count>([&](auto n) WKVLAB_INLINE {
-        sums[n] = xsimd::fma(load(x + at + n * kLanes<T>), load(y + at + n * kLanes<T>), sums[n]);
+        sums[n] = multiply_add(load(x + at + n * kLanes<T>), load(y + at + n * kLanes<T>), sums[n]);
       });
     }
     unroll<count>([&](auto n) WKVLAB_INLINE { store(out + j + n * kLanes<T>, sums[n]); });

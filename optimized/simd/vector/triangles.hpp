@@ -29,7 +29,7 @@ void scores_of(Extent extent, Writers<T> writers, const T* q, Reads reads, const
       Index at = own;
       const auto meet = [&](int s, Batch<T> reader) WKVLAB_INLINE {
         unroll<kWriters>([&](auto i) WKVLAB_INLINE {
-          sums[i][s] = xsimd::fma(reader, load(writers.keys + i * size + at), sums[i][s]);
+          sums[i][s] = multiply_add(reader, load(writers.keys + i * size + at), sums[i][s]);
         });
       };
       Batch<T> reader = load(q + at);
@@ -67,7 +67,7 @@ void dots(Extent extent, const T* x, const T* y, Triangle<T>& dots) {
     unroll<t + 1>([&](auto s) WKVLAB_INLINE { sums[s] = Batch<T>(T(0)); });
     for (Index j = 0; j < width; j += kLanes<T>) {
       unroll<t + 1>([&](auto s) WKVLAB_INLINE {
-        sums[s] = xsimd::fma(load(x + t * width + j), load(y + s * width + j), sums[s]);
+        sums[s] = multiply_add(load(x + t * width + j), load(y + s * width + j), sums[s]);
       });
     }
     store_lane_sums<t + 1>(dots[t].data(), sums.data());
@@ -110,7 +110,7 @@ void add_triangle(Extent extent, const Triangle<T>& L, Part part, const T* x, T*
       unroll<t + 1>([&](auto s) WKVLAB_INLINE {
         if (s == t && !part.diagonal) return;
         unroll<count>([&](auto n) WKVLAB_INLINE {
-          sums[n] = xsimd::fma(Batch<T>(weights[t][s]), load(source + n * kLanes<T>), sums[n]);
+          sums[n] = multiply_add(Batch<T>(weights[t][s]), load(source + n * kLanes<T>), sums[n]);
         });
         step(source, stride);
       });
@@ -138,7 +138,7 @@ void decay_to_end_gradient(Extent extent, Writers<T> writers, const T* d_whole, 
       held *= load(writers.lambda + at);
       for (int i = 0; i < writers.count; ++i) {
         const Batch<T> d_decayed = load(d.keys + i * size + at);
-        held = xsimd::fma(load(writers.keys + i * size + at), d_decayed, held);
+        held = multiply_add(load(writers.keys + i * size + at), d_decayed, held);
         store(d.keys + i * size + at, later[s] * d_decayed);
       }
     }
@@ -173,12 +173,12 @@ void scores_gradient_of(Extent extent, Writers<T> writers, const T* q, Reads rea
       unroll<kWriters>([&](auto i) WKVLAB_INLINE { d_keys[i] = load(d.keys + i * size + at); });
       unroll<kChunk>([&](auto t) WKVLAB_INLINE {
         if (t + lag <= s || t >= extent.steps) return;
-        d_lambda = xsimd::fma(readers[s][t], held[t], d_lambda);
+        d_lambda = multiply_add(readers[s][t], held[t], d_lambda);
         held[t] *= lambda;
         unroll<kWriters>([&](auto i) WKVLAB_INLINE {
           const Batch<T> d_score(d_scores[i][t][s]);
-          d_keys[i] = xsimd::fma(readers[s][t], d_score, d_keys[i]);
-          held[t] = xsimd::fma(load(writers.keys + i * size + at), d_score, held[t]);
+          d_keys[i] = multiply_add(readers[s][t], d_score, d_keys[i]);
+          held[t] = multiply_add(load(writers.keys + i * size + at), d_score, held[t]);
         });
       });
       store(d.lambda + at, d_lambda);
