@@ -2,61 +2,19 @@
 
 import functools
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
 
-from wkvlab import ops
+import wkvlab
 from wkvlab.accuracy import LIMITS, errors_between
 from wkvlab.adapters.numpy import NDArray
 from wkvlab.gradients import vjp
 from wkvlab.host import is_refusal
-from wkvlab.registry import OPS
-from wkvlab.samples import noise_like, random_inputs
-
-
-@dataclass(frozen=True, eq=False)
-class Trial:
-    """A call that any op can make. Where an op has channels in place of heads, C is H · K."""
-
-    name: str
-    sizes: dict[str, int]
-    keywords: dict[str, Any] = field(default_factory=dict)
-    strong_decay: bool = False
-
-    def __str__(self) -> str:
-        return f"{self.name} ({', '.join(f'{axis}={n}' for axis, n in self.sizes.items())})"
-
-    def arguments(self, op: str, dtype: str) -> tuple[dict[str, NDArray], dict[str, Any]]:
-        width = self.sizes["H"] * self.sizes["K"]
-        inputs = random_inputs(op, dtype=dtype, decay="raw", C=width, **self.sizes)
-        if not OPS[op].takes_decay:
-            return inputs, self.keywords
-        if self.strong_decay:
-            inputs["w"] = noise_like(inputs["w"], np.random.default_rng(2)) + np.ones((), dtype)
-        return inputs, self.keywords | {"decay": "raw"}
-
-
-ONE_STEP = Trial("one step", {"B": 2, "T": 1, "H": 1, "K": 64})
-QUICK_TRIALS = (ONE_STEP, Trial("two chunks", {"B": 1, "T": 20, "H": 2, "K": 32}))
-SMALL_TRIALS = (
-    *QUICK_TRIALS,
-    Trial("strong decay", {"B": 1, "T": 33, "H": 1, "K": 64}, strong_decay=True),
-    Trial(
-        "packed and masked",
-        {"B": 1, "S": 2, "T": 40, "H": 1, "K": 24, "V": 40},
-        {"cu_seqlens": [0, 17, 17, 40], "state_map": [1, 0, 1], "mask": [np.arange(40) % 7 != 3]},
-    ),
-)
-ALL_TRIALS = (
-    *SMALL_TRIALS,
-    Trial("many heads", {"B": 8, "T": 48, "H": 12, "K": 64}),
-    Trial("long", {"B": 1, "T": 1025, "H": 2, "K": 64}),
-    Trial("head 128", {"B": 2, "T": 65, "H": 2, "K": 128}),
-    Trial("head 256", {"B": 1, "T": 33, "H": 1, "K": 256}),
-)
+from wkvlab.registry import ALL_OPS
+from wkvlab.trials import Trial
 
 
 @dataclass
@@ -71,44 +29,74 @@ class Outcome:
     failures: list[str] = field(default_factory=list)
     refusal: str = ""
 
-    HEADING = f"{'op':<13}{'kernel':<20}{'dtype':<10}{'cases':>5}{'outputs':>10}{'gradients':>11}"
+    HEADING = f"{'op':<18}{'kernel':<21}{'dtype':<10}{'cases':>5}{'outputs':>10}{'gradients':>11}"
 
-    def _worst(self, gradients: bool) -> str:
+    def worst(self, gradients: bool) -> str:
         errors = [e for name, e in self.errors.items() if name.startswith("d") == gradients]
-        return f"{max(errors):.1e}" if errors else "-"
+        return f"{max(errors):.1e}".replace("0.0e+00", "0") if errors else "-"
 
     def __str__(self) -> str:
-        row = f"{self.op:<13}{self.kernel:<20}"
+        row = f"{self.op:<18}{self.kernel:<21}"
         if not self.trials:
             return f"{row}not checked: {self.refusal}"
-        row += f"{self.dtype:<10}{self.trials:>5}{self._worst(False):>10}{self._worst(True):>11}"
+        row += f"{self.dtype:<10}{self.trials:>5}{self.worst(False):>10}{self.worst(True):>11}"
         return "\n    ".join([f"{row}  {'FAILED' if self.failures else 'ok'}", *self.failures])
+
+
+def mapped(change: Callable[[Any], Any], nested: Any) -> Any:
+    """Changes each array of a nest of dicts, lists and tuples, in order."""
+    if isinstance(nested, dict):
+        return {name: mapped(change, x) for name, x in nested.items()}
+    if isinstance(nested, list | tuple):
+        return type(nested)(mapped(change, x) for x in nested)
+    return change(nested)
+
+
+def _leaves(nested: Any, name: str = "") -> Iterator[tuple[str, Any]]:
+    if not isinstance(nested, list | tuple):
+        yield name, nested
+        return
+    for i, x in enumerate(nested):
+        yield from _leaves(x, f"{name}[{i}]")
+
+
+def both_passes(
+    op: str, arguments: dict[str, Any], cotangent_of: Callable[[Any], Any]
+) -> dict[str, Any]:
+    """A call's outputs by name, and its gradients where the kernel has a backward pass."""
+    function, gradients = getattr(wkvlab, op), {}
+    try:
+        outputs, pullback = vjp(function, **arguments)
+    except RuntimeError as error:
+        if not is_refusal(error):
+            raise
+        outputs = function(**arguments)
+    else:
+        gradients = pullback(
+            *mapped(cotangent_of, outputs if type(outputs) is tuple else [outputs])
+        )
+    named = zip(ALL_OPS[op].outputs, _leaves(outputs), strict=True)
+    return {output.name: x for output, (_, x) in named} | dict(
+        leaf for name, nested in gradients.items() for leaf in _leaves(nested, f"d{name}")
+    )
 
 
 def _results(
     op: str, kernel: str, dtype: str, trial: Trial, exact: bool = False
 ) -> dict[str, NDArray]:
-    """The outputs, and the gradients where the kernel has a backward pass."""
+    """An exact call gets the same rounded inputs and cotangents, as float64."""
     inputs, keywords = trial.arguments(op, dtype)
-    dtypes = [dtype, inputs["state"].dtype]
     if exact:
-        inputs = {name: x.astype(np.float64) for name, x in inputs.items()}
-    function, names = getattr(ops, op), ("y", "state")
-    try:
-        outputs, pullback = vjp(function, **inputs, **keywords, kernel=kernel)
-    except RuntimeError as error:
-        if not is_refusal(error):
-            raise
-        return dict(zip(names, function(**inputs, **keywords, kernel=kernel), strict=True))
+        inputs = mapped(lambda x: x.astype(np.float64), inputs)
     rng = np.random.default_rng(1)
-    cotangents = [
-        noise_like(x, rng).astype(d).astype(x.dtype) for x, d in zip(outputs, dtypes, strict=True)
-    ]
-    gradients = {f"d{name}": x for name, x in pullback(*cotangents).items()}
-    return dict(zip(names, outputs, strict=True)) | gradients
+    return both_passes(
+        op,
+        inputs | keywords | {"kernel": kernel},
+        lambda x: rng.standard_normal(x.shape).astype(dtype).astype(x.dtype),
+    )
 
 
-@functools.lru_cache(maxsize=len(LIMITS) * len(ALL_TRIALS))
+@functools.lru_cache(maxsize=64)  # enough for one op, whose kernels all get the same trials
 def _expected(op: str, dtype: str, trial: Trial) -> dict[str, NDArray]:
     return _results(op, "reference", dtype, trial, exact=True)
 
@@ -150,3 +138,14 @@ def survey(
             yield outcome
     if not taken:
         yield outcome
+
+
+def markdown_table(outcomes: Iterable[Outcome], dtypes: Sequence[str]) -> str:
+    """A row for each kernel. A cell has the worst error of its outputs and of its gradients."""
+    rows: dict[tuple[str, str], dict[str, str]] = {}
+    for outcome in outcomes:
+        cell = f"{outcome.worst(False)} / {outcome.worst(True)}{' FAILED' * bool(outcome.failures)}"
+        rows.setdefault((outcome.op, outcome.kernel), {})[outcome.dtype] = cell.replace("e-0", "e-")
+    lines = [["op", "kernel", *dtypes], ["---"] * (2 + len(dtypes))]
+    lines += [[*key, *(cells.get(dtype, "") for dtype in dtypes)] for key, cells in rows.items()]
+    return "\n".join(f"| {' | '.join(line)} |" for line in lines)

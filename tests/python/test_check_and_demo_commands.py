@@ -9,7 +9,8 @@ import pytest
 import wkvlab
 from wkvlab import _core, gradient_check, survey
 from wkvlab.cli import main
-from wkvlab.registry import OPS
+from wkvlab.registry import ALL_OPS
+from wkvlab.trials import trials_of
 
 MINE = """
 import wkvlab
@@ -89,10 +90,13 @@ def test_grades_a_file(capsys):
         ("mine.py:f", "no function 'f'; it has my_wkv6, back"),
         ("broken.py:f", "broken.py, line 2: SystemExit"),
         ("--decay=raw", "--decay needs FILE:FUNCTION"),
+        ("mine.py:my_wkv6 --table", "--table takes no FILE:FUNCTION"),
+        ("mine.py:my_wkv6 --op=rope", "op must be one of wkv4"),
+        ("--kernel=cp", "--kernel must be one of reference, cpu, "),
     ],
 )
 def test_check_explains_a_bad_argument(capsys, argument, message):
-    assert main(["check", argument]) == 1
+    assert main(["check", *argument.split()]) == 1
     assert message in capsys.readouterr().err
 
 
@@ -110,15 +114,43 @@ def test_check_reports_on_this_machine(capsys, monkeypatch):
     assert "one step (B=2, T=1, H=1, K=64): dstate 1.0e-02 > 1e-04" in capsys.readouterr().out
 
 
+def test_check_prints_a_table(capsys, monkeypatch):
+    assert main(["check", "--table", "--op=im2col1d", "--kernel=cpu", "--kernel=reference"]) == 0
+    heading, _, reference, cpu = (
+        x[2:-2].split(" | ") for x in capsys.readouterr().out.splitlines()
+    )
+    assert heading == ["op", "kernel", "float64", "float32", "float16", "bfloat16"]
+    assert reference[:3] == ["im2col1d", "reference", "0 / 0"]
+    outputs, gradients = map(float, cpu[-1].split(" / "))
+    assert outputs == 0  # they are copies, and each gradient is rounded once
+    assert 2**-10 < gradients < 2**-8
+
+    spoil(monkeypatch, survey, lambda gradients: {"x": gradients["x"] * 1.01})
+    assert main(["check", "--table", "--op=im2col1d", "--kernel=cpu", "--dtype=float32"]) == 1
+    printed = capsys.readouterr()
+    assert printed.out.endswith("| im2col1d | cpu | 0 / 1.0e-2 FAILED |\n")
+    assert "dx 1.0e-02 > 1e-04" in printed.err
+
+
+def test_check_judges_each_of_the_lstms_weights_by_itself(monkeypatch):
+    def spoil_one_bias(gradients):
+        *others, (w_ih, w_hh, b_ih, b_hh) = gradients["weights"]
+        return gradients | {"weights": [*others, (w_ih, w_hh, b_ih, b_hh * 1.01)]}
+
+    spoil(monkeypatch, survey, spoil_one_bias)
+    (outcome,) = survey.survey("lstm", "cpu", ["float32"], trials_of("lstm").awkward)
+    assert outcome.failures[0].endswith(": dweights[3][3] 1.0e-02 > 1e-04")
+
+
 def test_a_kernel_that_raises_has_failed_and_one_that_refuses_has_not(monkeypatch):
     def lose_the_device(gradients):
         raise RuntimeError("illegal memory access")
 
     spoil(monkeypatch, survey, lose_the_device)
-    (outcome,) = survey.survey("wkv7", "emulated.naive", ["float32"], [survey.ONE_STEP])
+    (outcome,) = survey.survey("wkv7", "emulated.naive", ["float32"], trials_of("wkv7").quick)
     assert "illegal memory access" in outcome.failures[0]
     if _core.gpu_unavailable():
-        (outcome,) = survey.survey("wkv7", "gpu.naive", ["float32"], [survey.ONE_STEP])
+        (outcome,) = survey.survey("wkv7", "gpu.naive", ["float32"], trials_of("wkv7").quick)
         assert not outcome.failures
         assert _core.gpu_unavailable() in str(outcome)
 
@@ -144,7 +176,7 @@ def test_demo_covers_every_kernel_without_a_framework(folder):
     assert [Path(last)] == list(folder.resolve().iterdir())
     assert Path(last).read_bytes().startswith(b"\x89PNG")
     passed = {tuple(line.split()[:2]) for line in lines if line.endswith(" ok")}
-    for op in OPS:
+    for op in ALL_OPS:
         assert {(op, k.name) for k in wkvlab.kernels(op)[1:] if k.available} <= passed
 
 

@@ -16,7 +16,8 @@ from wkvlab.accuracy import LIMITS
 from wkvlab.cli import info
 from wkvlab.decay_forms import FORMS
 from wkvlab.grader.candidate import FRAMEWORKS
-from wkvlab.registry import OPS
+from wkvlab.registry import ALL_OPS, OPS
+from wkvlab.trials import trials_of
 
 GRADING_OPTIONS: dict[str, dict[str, Any]] = {
     "framework": {"choices": FRAMEWORKS, "help": "the kind of array to pass (default: numpy)"},
@@ -33,9 +34,22 @@ GRADING_OPTIONS: dict[str, dict[str, Any]] = {
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("target", nargs="?", metavar="FILE:FUNCTION", help="the function to grade")
     parser.add_argument(
-        "--op", choices=OPS, help="default: the op in the function's name, else wkv7; or every op"
+        "--op",
+        choices=ALL_OPS,
+        help="default: the op in the function's name, else wkv7; or every op",
     )
     parser.add_argument("--dtype", choices=LIMITS, help="default: float64; or every dtype")
+    machine = parser.add_argument_group("without FILE:FUNCTION")
+    machine.add_argument(
+        "--kernel",
+        action="append",
+        help="only this one, such as cpu or gpu.chunked; or a kind: gpu, emulated",
+    )
+    machine.add_argument(
+        "--table",
+        action="store_true",
+        help="run every case, with or without a GPU, and print the worst errors as Markdown",
+    )
     grading = parser.add_argument_group("with FILE:FUNCTION")
     for name, settings in GRADING_OPTIONS.items():
         grading.add_argument("--" + name.replace("_", "-"), **settings)
@@ -83,32 +97,61 @@ def _grade(target: str, op: str | None, options: dict[str, Any]) -> int:
     return 0 if report.ok else 1
 
 
-def _test_kernels(ops: list[str], dtypes: list[str]) -> int:
+def _choose_kernels(ops: list[str], wanted: list[str] | None) -> list[tuple[str, str]]:
+    kernels = [(op, kernel) for op in ops for kernel in wkvlab.kernels(op)]
+
+    def named(name: str) -> list[tuple[str, wkvlab.Kernel]]:
+        return [(op, k) for op, k in kernels if name in (k.name, k.name.partition(".")[0])]
+
+    for name in wanted or ():
+        if not named(name):
+            known = ", ".join(dict.fromkeys(kernel.name for _, kernel in kernels))
+            raise ValueError(f"--kernel must be one of {known}, or a kind of them; got {name!r}")
+        if reason := named(name)[0][1].reason:
+            raise RuntimeError(f"kernel {name!r} cannot run: {reason}")
+    usual = ["cpu", "emulated" if _core.gpu_unavailable() else "gpu"]
+    chosen = {pair for name in wanted or usual for pair in named(name)}
+    return [(op, kernel.name) for op, kernel in kernels if (op, kernel) in chosen]
+
+
+def _test_kernels(kernels: list[tuple[str, str]], dtypes: list[str], why_no_gpu: str) -> int:
     print("```", info.report(), "", sep="\n")
-    if why := _core.gpu_unavailable():
-        print(f"No GPU kernel was run: {why}.\nChecking the kernels that run on the CPU.\n")
+    if why_no_gpu:
+        print(f"No GPU kernel was run: {why_no_gpu}.\nChecking the kernels that run on the CPU.\n")
     print("The worst relative error against the reference:", survey.Outcome.HEADING, sep="\n")
     outcomes = []
-    for op in ops:
-        for kernel in wkvlab.kernels(op):
-            on_gpu, emulated = kernel.name.startswith("gpu."), kernel.name.startswith("emulated.")
-            if kernel.name == "reference" or (on_gpu if why else emulated):
-                continue
-            trials = survey.SMALL_TRIALS if why else survey.ALL_TRIALS
-            for outcome in survey.survey(op, kernel.name, dtypes, trials):
-                print(outcome, flush=True)  # so that a crash leaves the rows before it
-                outcomes += [outcome] if outcome.trials else []
+    for op, kernel in kernels:
+        trials = trials_of(op).small if why_no_gpu else trials_of(op).all
+        for outcome in survey.survey(op, kernel, dtypes, trials):
+            print(outcome, flush=True)  # so that a crash leaves the rows before it
+            outcomes += [outcome] if outcome.trials else []
     failed = sum(bool(outcome.failures) for outcome in outcomes)
     print(f"\n{len(outcomes) - failed} passed, {failed} failed\n```")
     return 1 if failed or not outcomes else 0
 
 
+def _tabulate(kernels: list[tuple[str, str]], dtypes: list[str]) -> int:
+    """The table alone goes to standard output. Failures, and progress for a person, go to error."""
+    outcomes = []
+    for op, kernel in kernels:
+        for outcome in survey.survey(op, kernel, dtypes, trials_of(op).all):
+            if outcome.failures or sys.stderr.isatty():
+                print(outcome, file=sys.stderr)
+            outcomes += [outcome] if outcome.trials else []
+    print(survey.markdown_table(outcomes, dtypes))
+    return 1 if any(outcome.failures for outcome in outcomes) or not outcomes else 0
+
+
 def run(args: argparse.Namespace) -> int:
     options = {name: x for name in GRADING_OPTIONS if (x := getattr(args, name)) is not None}
     if args.target is not None:
+        if args.kernel or args.table:
+            raise ValueError(f"--{'table' if args.table else 'kernel'} takes no FILE:FUNCTION")
         return _grade(args.target, args.op, options | {"dtype": args.dtype or "float64"})
     if options:
         raise ValueError(f"--{next(iter(options)).replace('_', '-')} needs FILE:FUNCTION")
-    return _test_kernels(
-        [args.op] if args.op else list(OPS), [args.dtype] if args.dtype else list(LIMITS)
-    )
+    kernels = _choose_kernels([args.op] if args.op else list(ALL_OPS), args.kernel)
+    dtypes = [args.dtype] if args.dtype else list(LIMITS)
+    if args.table:
+        return _tabulate(kernels, dtypes)
+    return _test_kernels(kernels, dtypes, _core.gpu_unavailable())

@@ -11,7 +11,8 @@ import numpy as np
 import wkvlab
 from wkvlab import _core, recall, survey
 from wkvlab.models.formats.atomic import atomic_write, require_writable
-from wkvlab.registry import OPS
+from wkvlab.registry import ALL_OPS, OPS
+from wkvlab.trials import trials_of
 
 FILE_NAME = "wkvlab-demo.png"
 LEAST_ACCURACY = 0.99
@@ -47,10 +48,10 @@ def _compare_kernels() -> bool:
         print(f"No GPU: {why}.\nThe emulated kernels are the same HIP source, run on the CPU.")
     print(survey.Outcome.HEADING)
     ok = True
-    for op in OPS:
+    for op in ALL_OPS:
         for kernel in wkvlab.kernels(op):
             if kernel.available and kernel.name != "reference":
-                outcome = next(survey.survey(op, kernel.name, DTYPES, survey.QUICK_TRIALS))
+                outcome = next(survey.survey(op, kernel.name, DTYPES, trials_of(op).quick))
                 print(outcome, flush=True)
                 ok &= not outcome.failures
     return ok
