@@ -1,5 +1,5 @@
 import sys
 
-from wkvlab.cli import main
+from wkvlab.cli import program
 
-sys.exit(main())
+sys.exit(program())

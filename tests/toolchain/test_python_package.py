@@ -60,7 +60,8 @@ def test_the_wheel_holds_the_package_and_its_types_and_nothing_else(dist):
     names = zipfile.ZipFile(next(dist.glob("*.whl"))).namelist()
     assert any(name.startswith("wkvlab/_core.") and name.endswith(".so") for name in names)
     assert {"wkvlab/py.typed", "wkvlab/_core.pyi"} <= set(names)
-    assert {name.partition("-")[0].partition("/")[0] for name in names} == {"wkvlab"}
+    folders = {name.partition("-")[0].partition("/")[0] for name in names}
+    assert folders == {"wkvlab", "_wkvlab_command"}
 
 
 def test_the_wheel_runs_from_a_read_only_folder_with_no_tools_or_driver(dist, tmp_path):

@@ -7,6 +7,7 @@ import sys
 from collections.abc import Sequence
 
 import wkvlab
+from wkvlab.cli import interrupts
 
 COMMANDS = [
     "demo",
@@ -35,7 +36,7 @@ def main(argv: Sequence[str] | None = None) -> int:
         return int(args.run(args))
     except KeyboardInterrupt:
         print(file=sys.stderr)
-        return 130
+        return interrupts.STATUS
     except BrokenPipeError:
         # The reader left. Python would complain again when it flushes on exit.
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
@@ -43,3 +44,14 @@ def main(argv: Sequence[str] | None = None) -> int:
     except (ValueError, TypeError, RuntimeError, OSError, MemoryError, ImportError) as error:
         print(f"wkvlab {args.command}: error: {error}", file=sys.stderr)
         return 1
+
+
+def program() -> int:
+    """`main`, for a process that is the command and nothing else."""
+    try:
+        interrupts.take_over()
+        status = main()
+        interrupts.leave_at_once()
+    except KeyboardInterrupt:
+        return interrupts.STATUS
+    return status

@@ -11,6 +11,7 @@ from typing import Any
 import wkvlab
 from wkvlab import _core
 from wkvlab.accuracy import LIMITS
+from wkvlab.cli.figures import rendered
 from wkvlab.models.formats.atomic import atomic_write, require_writable
 
 FORMAT_VERSION = 1
@@ -129,7 +130,8 @@ def run(args: argparse.Namespace) -> int:
     if "recurrences" in results:
         from wkvlab.bench.figure import draw
 
+        image = rendered(draw(results["recurrences"], report["gpu"]["name"]), ".png")
         with atomic_write(path := args.output.with_suffix(".png")) as file:
-            draw(results["recurrences"], report["gpu"]["name"]).savefig(file, format="png", dpi=110)
+            file.write(image)
         print(f"Wrote {path}")
     return 0

@@ -5,11 +5,13 @@ import os
 import sys
 import tempfile
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
 import wkvlab
 from wkvlab import _core, recall, survey
+from wkvlab.cli.figures import rendered
 from wkvlab.models.formats.atomic import atomic_write, require_writable
 from wkvlab.registry import ALL_OPS, OPS
 from wkvlab.trials import trials_of
@@ -30,10 +32,11 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     )
 
 
-def _destination(output: Path | None) -> Path:
+def _destination(output: Path | None) -> Path | None:
+    """None stands for a temporary folder, which is not made until there is a figure for it."""
     if output is None and not os.access(".", os.W_OK):
         print("The current folder is read-only, so the figure goes to a new one.", file=sys.stderr)
-        output = Path(tempfile.mkdtemp(prefix="wkvlab-"))
+        return None
     path = (output or Path()).resolve()
     path = path / FILE_NAME if path.is_dir() else path
     if path.suffix.lower() not in FORMATS:
@@ -72,7 +75,7 @@ def _check_gradients() -> bool:
     return ok
 
 
-def _show_model(path: Path) -> bool:
+def _show_model() -> tuple[bool, Any]:
     from matplotlib.figure import Figure  # slow to import, and the other commands need none of it
 
     print("\n3. A tiny trained RWKV-7 stores digits by key, and recalls the latest")
@@ -85,15 +88,18 @@ def _show_model(path: Path) -> bool:
     ok = right >= LEAST_ACCURACY * asked
     print(f"{right} of {asked} random questions right  {'ok' if ok else 'FAILED'}")
 
-    figure = wkvlab.plot.recall(model, canvas=Figure((11, 9), layout="constrained"))
-    with atomic_write(path) as file:
-        figure.savefig(file, format=path.suffix[1:].lower(), dpi=110)
-    return ok
+    return ok, wkvlab.plot.recall(model, canvas=Figure((11, 9), layout="constrained"))
 
 
 def run(args: argparse.Namespace) -> int:
     path = _destination(args.output)
-    passed = [_compare_kernels(), _check_gradients(), _show_model(path)]
+    passed = [_compare_kernels(), _check_gradients()]
+    recalls, figure = _show_model()
+    passed.append(recalls)
+    image = rendered(figure, (path or Path(FILE_NAME)).suffix)
+    path = path or Path(tempfile.mkdtemp(prefix="wkvlab-")).resolve() / FILE_NAME
+    with atomic_write(path) as file:
+        file.write(image)
     print(
         "\nEverything passed." if all(passed) else "\nSomething FAILED: see above.", "The figure:"
     )
