@@ -1,6 +1,7 @@
 // Turns a Python request (see wkvlab/request.py) into a Call, allocates its results and runs it.
 
 #include <pybind11/numpy.h>
+#include <unistd.h>
 
 #include <algorithm>
 
@@ -11,6 +12,27 @@
 
 namespace wkvlab::bindings {
 namespace {
+
+/// Lets other Python threads run. Before 3.14, an interpreter that is exiting unwinds any daemon
+/// thread that asks for the GIL, which through pybind11's own guard aborts the process. Here the
+/// thread sleeps until the process is gone, as it does from 3.14 on.
+class WithoutGil {
+ public:
+  WithoutGil() = default;
+  WithoutGil(const WithoutGil&) = delete;
+  WithoutGil& operator=(const WithoutGil&) = delete;
+
+  ~WithoutGil() {
+    try {
+      PyEval_RestoreThread(thread_);
+    } catch (...) {
+      while (true) pause();
+    }
+  }
+
+ private:
+  PyThreadState* thread_ = PyEval_SaveThread();
+};
 
 class BoundCall {
  public:
@@ -100,7 +122,7 @@ class BoundCall {
     Buffers buffers{.saved = saved};
     const py::object workspace = allocate_bytes(plan.workspace_bytes, buffers.workspace);
     void* stream = arrays_.stream(call.device);
-    const py::gil_scoped_release release;
+    const WithoutGil release;
     wkvlab::run(call, plan, buffers, stream);
   }
 
@@ -193,7 +215,7 @@ py::tuple chunked_forward(const py::tuple& request, Index chunk_size) {
                reference_bytes(call) + steps * steps * sizeof(double));
   py::tuple outputs = bound.allocate_outputs(pool_of(request));
   {
-    const py::gil_scoped_release release;
+    const WithoutGil release;
     call.op->chunked_forward(call, chunk_size);
   }
   return outputs;
