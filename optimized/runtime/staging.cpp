@@ -10,7 +10,8 @@ Staging::Staging(const DeviceBackend& backend, const Call& call, void* saved, In
   for (const auto& field : call.op->inputs) call_.in.*field.view = upload(call.in.*field.view);
 
   if (call.pass == Pass::forward) {
-    saved_ = result(host_saved, twin(host_saved));
+    // Uploaded, since no kernel writes the gaps between its arrays, and it all comes back.
+    saved_ = result(host_saved, upload(host_saved));
     for (const auto& field : call.op->outputs) {
       View& out = call_.out.*field.view;
       if (!out) continue;

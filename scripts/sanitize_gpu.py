@@ -1,0 +1,80 @@
+"""Runs both passes of every GPU kernel on small, awkward calls, for a sanitizer to watch.
+
+    compute-sanitizer --tool memcheck --error-exitcode 1 python scripts/sanitize_gpu.py
+
+The arrays are NumPy's, so each gets a device allocation of exactly its size. A framework's caching
+allocator would hide an access just past the end.
+"""
+
+import argparse
+import sys
+import time
+
+import numpy as np
+
+import wkvlab
+from wkvlab.accuracy import LIMITS
+from wkvlab.host import is_refusal
+from wkvlab.registry import ALL_OPS
+from wkvlab.survey import both_passes
+from wkvlab.trials import Trial, trials_of
+
+_MATRIX_STATES = [
+    Trial("two checkpoints", {"B": 1, "T": 67, "H": 1, "K": 64}),
+    Trial("head 128", {"B": 1, "T": 17, "H": 1, "K": 128}),
+    Trial("head 256", {"B": 1, "T": 2, "H": 1, "K": 256}),
+    Trial("odd sizes", {"B": 2, "T": 3, "H": 1, "K": 7, "V": 5}),
+]
+_CONVOLUTIONS = [Trial("two blocks", {"B": 1, "C": 16, "O": 136, "T": 9, "W": 2})]
+FURTHER_TRIALS = {
+    "wkv4": [Trial("several spans", {"B": 1, "T": 300, "H": 1, "K": 37})],
+    "wkv6": _MATRIX_STATES,
+    "wkv7": _MATRIX_STATES,
+    "conv1d": _CONVOLUTIONS,
+    "conv_transpose1d": _CONVOLUTIONS,
+    "lstm": [
+        Trial("hidden 40", {"B": 17, "T": 2, "I": 8, "H": 40, "N": 1}, {"allow_tf32": True}),
+        Trial("hidden 128", {"B": 1, "T": 2, "I": 8, "H": 128, "N": 1}),
+    ],
+}
+"""They reach the kernels' other instantiations. wkv5 runs wkv6's."""
+
+
+def exercise(op: str, kernel: str, dtypes: list[str]) -> int:
+    """Returns how many calls the kernel took."""
+    taken = 0
+    for dtype in dtypes:
+        for trial in (*trials_of(op).small, *FURTHER_TRIALS.get(op, [])):
+            inputs, keywords = trial.arguments(op, dtype)
+            try:
+                results = both_passes(op, inputs | keywords | {"kernel": kernel}, lambda x: x)
+            except RuntimeError as error:
+                if is_refusal(error):
+                    continue
+                raise
+            if any(np.isnan(x).any() for x in results.values()):
+                sys.exit(f"{op} on {kernel} gave NaN in {dtype} for {trial}")
+            taken += 1
+    return taken
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
+    parser.add_argument("--op", action="append", choices=list(ALL_OPS))
+    parser.add_argument("--dtype", action="append", choices=list(LIMITS))
+    parser.add_argument("--kind", choices=["gpu", "emulated"], default="gpu")
+    args = parser.parse_args()
+    for op in args.op or ALL_OPS:
+        for kernel in wkvlab.kernels(op):
+            if not kernel.name.startswith(args.kind):
+                continue
+            if not kernel.available:
+                sys.exit(f"{kernel.name} cannot run: {kernel.reason}")
+            start = time.monotonic()
+            taken = exercise(op, kernel.name, args.dtype or list(LIMITS))
+            seconds = time.monotonic() - start
+            print(f"{op:<18}{kernel.name:<21}{taken:>3} calls{seconds:>7.1f} s", flush=True)
+
+
+if __name__ == "__main__":
+    main()
