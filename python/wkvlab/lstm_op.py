@@ -20,7 +20,7 @@ def flag(name: str, value: Any) -> bool:
     return bool(value)
 
 
-def _check_x(x: Array) -> None:
+def check_x(x: Array) -> None:
     if not hasattr(x, "is_cuda"):
         if kind_of(x) is None:
             raise TypeError(
@@ -37,7 +37,7 @@ def _check_x(x: Array) -> None:
         raise ValueError(f"lstm: x must have shape [B, T, I], got {list(x.shape)}")
 
 
-def _initial(state: State | None) -> tuple[Array | None, ...]:
+def initial_state(state: State | None) -> tuple[Array | None, ...]:
     if state is None:
         return None, None
     if not isinstance(state, list | tuple):
@@ -77,7 +77,7 @@ def flat_request(
     sizes = layout.layers, layout.hidden, layout.directions == 2
     settings = *sizes, dropout, _seed(seed, dropout), flag("allow_tf32", allow_tf32)
     options = plain_options("lstm", kernel, *settings)
-    return Request("lstm", (x, vector, *_initial(state)), (lengths,), options)
+    return Request("lstm", (x, vector, *initial_state(state)), (lengths,), options)
 
 
 def _request(
@@ -91,7 +91,7 @@ def _request(
     allow_tf32: bool,
     kernel: str,
 ) -> Request:
-    _check_x(x)
+    check_x(x)
     layout = lstm_weights.layout_of(x, weights, 1 + flag("bidirectional", bidirectional))
     vector = lstm_weights.joined(weights)
     return flat_request(x, vector, layout, state, lengths, dropout, seed, allow_tf32, kernel)

@@ -40,7 +40,7 @@ def test_model_sizes_give_the_same_right_bits_twice(op, kernel, dtype):
         assert_same_bits(problem.results(kernel, problem.cotangents()), got)
 
 
-def _on_gpu_with_strides_of(view):
+def on_gpu_with_strides_of(view):
     """Torch has no negative strides, and keeps every element aligned."""
     strides = [abs(stride) // view.itemsize for stride in view.strides]
     buffer = host_tensor(np.full(4 * view.size + 8, np.nan, view.dtype)).cuda()
@@ -51,7 +51,7 @@ def _on_gpu_with_strides_of(view):
 @pytest.mark.parametrize("layout", LAYOUTS[:5])
 def test_layouts(op, kernel, layout):
     def upload(x):
-        return _on_gpu_with_strides_of(layout(x)).copy_(host_tensor(x))
+        return on_gpu_with_strides_of(layout(x)).copy_(host_tensor(x))
 
     problem = (
         rotary("bfloat16", D=80, N=16)

@@ -171,6 +171,14 @@ def test_gradients_for_each_example_with_torch_func(device, op):
         case.assert_gradients({name: x[i] for name, x in gradients.items()})
 
 
+@pytest.mark.parametrize("kind", [np.asarray, np.ndarray.tolist], ids=["array", "list"])
+def test_torch_func_takes_indices_that_are_not_tensors(kind):
+    case = Case("wkv6", "packed")
+    indices = {name: kind(x) for name, x in case.indices.items()}
+    _, pullback = torch.func.vjp(lambda inputs: case(inputs, **indices), tensors(case.inputs))
+    case.assert_gradients(pullback(cotangents_of(case))[0])
+
+
 def test_batched_cotangents():
     case = Case("wkv7")
     inputs = tensors(case.inputs, requires_grad=True)

@@ -226,7 +226,9 @@ def _one_by_one(operator: Any, info: Any, in_dims: tuple[int | None, ...], *argu
 
 def _plain_schema(op: Op) -> str:
     arrays = [f"Tensor{'?' * field.optional} {field.name}" for field in (*op.inputs, *op.indices)]
-    settings = [f"{kind} {name}{'=0' * (name == 'frozen')}" for name, kind in op.settings.items()]
+    # A seed may be a symbol, so that a new one needs no new graph.
+    special = {"frozen": "int frozen=0", "seed": "SymInt seed"}
+    settings = [special.get(name, f"{kind} {name}") for name, kind in op.settings.items()]
     return ", ".join([*arrays, *settings, 'str kernel_name="auto"'])
 
 
@@ -298,9 +300,9 @@ def apply(request: Request) -> tuple[Array, ...]:
         return _operator(op, "_inplace")(*_arguments(autocast(request))), pool
     if not torch.compiler.is_dynamo_compiling() and torch._C._are_functorch_transforms_active():
         # A transform's tensors do not tell whether an outer one differentiates them.
-        request = autocast(request)
-        capacity = saved_capacity(request) if torch.is_grad_enabled() else 0
-        outputs = _Forward.apply(op, capacity, *_arguments(request))[:-1]
+        arguments = _arguments(autocast(request))
+        capacity = saved_capacity(_request(op, arguments)) if torch.is_grad_enabled() else 0
+        outputs = _Forward.apply(op, capacity, *arguments)[:-1]
     else:
         outputs = _operator(op)(*_arguments(request))
     return _where(present_outputs(op, request.inputs), outputs)

@@ -6,8 +6,9 @@ import torch
 from torch import Tensor
 
 from wkvlab.adapters.torch_arrays import DTYPES
+from wkvlab.host import is_refusal
 from wkvlab.planning import DERIVED_SIZES, HOST, Described, Plan, plan, shape_of
-from wkvlab.registry import ALL_OPS
+from wkvlab.registry import ALL_OPS, kernels
 from wkvlab.request import Array, Request, dtype_name, named_settings, present_outputs
 
 # Keeps whatever is laid out after a saved buffer aligned.
@@ -20,6 +21,13 @@ def _describe(x: Tensor | None, device: int, shape: Any = None) -> Described | N
     return Described(
         tuple(map(int, x.shape if shape is None else shape)), dtype_name(x.dtype), device
     )
+
+
+def _unseeded(request: Request) -> Request:
+    """A seed may be a symbol, and changes no size."""
+    settings = named_settings(request.op, request.options)
+    values = tuple(0 if name == "seed" else value for name, value in settings.items())
+    return request._replace(options=request.options._replace(settings=values))
 
 
 def plan_for(request: Request, saving: bool) -> Plan:
@@ -57,7 +65,7 @@ def _sizes(request: Request) -> dict[str, Any]:
 
 def empty_outputs(request: Request) -> tuple[Array, ...]:
     """Tensors like a call's outputs. Symbolic sizes are checked only once the call runs."""
-    first = request.inputs[0]
+    first, request = request.inputs[0], _unseeded(request)
     if not _is_symbolic(request):
         inputs, indices = (
             tuple(_describe(x, HOST) for x in arrays)
@@ -90,6 +98,22 @@ def _saved_at(request: Request, sizes: dict[str, Any], B: int, T: int) -> int:
     ).saved_bytes
 
 
+def _lstm_bytes(request: Request, sizes: dict[str, Any]) -> Any:
+    """Its kernels keep the same for every step, and "auto" chooses among them by the batch size."""
+    rivals = [request]
+    if request.options.kernel == "auto" and request.inputs[0].is_cuda:
+        rivals += [request.on_kernel(k.name) for k in kernels("lstm") if k.name.startswith("gpu.")]
+    step = gaps = 0
+    for rival in rivals:
+        try:
+            step = max(step, -(-_saved_at(rival, sizes, 1, 4096) // 4096))
+            gaps = max(gaps, _saved_at(rival, sizes, 1, 1))
+        except RuntimeError as error:
+            if rival is request or not is_refusal(error):
+                raise
+    return step * sizes["B"] * sizes["T"] + gaps
+
+
 def saved_capacity(request: Request) -> Any:
     """The bytes to set aside for the backward pass.
 
@@ -100,9 +124,12 @@ def saved_capacity(request: Request) -> Any:
     has_state = any(field.role == "state" for field in ALL_OPS[request.op].outputs)
     if request.inputs[0].is_meta or not has_state:
         return 0
+    request = _unseeded(request)
     if not _is_symbolic(request):
         return -(-plan_for(request, True).saved_bytes // _ROUNDING) * _ROUNDING
     sizes = _sizes(request)
+    if request.op == "lstm":
+        return (_lstm_bytes(request, sizes) // _ROUNDING + 1) * _ROUNDING
     step = -(-_saved_at(request, sizes, 256, 4096) // 2**20)
     # For a few long sequences "auto" splits time, and keeps maps: at most enough to fill the card.
     spans = max(0, _saved_at(request, sizes, 1, 2**20) - step * 2**20)
@@ -110,5 +137,5 @@ def saved_capacity(request: Request) -> Any:
     if step == 0 and sequence == 0:
         return 0
     step += -(-step // 32)  # a kernel that keeps no first state needs more as T grows
-    total = step * sizes["B"] * sizes["T"] + 2 * sequence * (sizes.get("S", sizes["B"]) + 1) + spans
+    total = step * sizes["B"] * sizes["T"] + 2 * sequence * (sizes["S"] + 1) + spans
     return (total // _ROUNDING + 1) * _ROUNDING
