@@ -52,10 +52,11 @@ __all__ = [
 if TYPE_CHECKING:
     from wkvlab import plot as plot
     from wkvlab import recall as recall
+    from wkvlab import torch as torch
 else:
 
     def __getattr__(name: str) -> Any:
         """These modules are imported on first use: matplotlib, for one, is slow to import."""
-        if name in ("plot", "recall"):
+        if name in ("plot", "recall", "torch"):
             return importlib.import_module(f"wkvlab.{name}")
         raise AttributeError(f"module 'wkvlab' has no attribute {name!r}")

@@ -1,6 +1,10 @@
-"""Importing this registers the ops as `torch.ops.wkvlab`, which loading an exported program needs.
+"""wkvlab's torch module, `LSTM`.
 
-Calling an op on tensors does so too.
+Importing this also registers the ops as `torch.ops.wkvlab`, which loading an exported program
+needs. Calling an op on tensors does so too.
 """
 
 import wkvlab.adapters.torch_library  # noqa: F401
+from wkvlab.compat.torch_lstm import LSTM
+
+__all__ = ["LSTM"]

@@ -1,1 +1,1 @@
-"""Other projects' WKV functions, under their own names, argument orders and defaults."""
+"""Other projects' functions, under their own names, argument orders and defaults."""
