@@ -79,7 +79,7 @@ void Memory::allocate_results(Call& call) {
 std::vector<Index> shape_of(const Sizes& n, std::string_view axes) {
   const std::map<char, Index> sizes = {{'B', n.B}, {'T', n.T}, {'H', n.H}, {'K', n.K}, {'V', n.V},
                                        {'C', n.C}, {'S', n.S}, {'D', n.D}, {'G', n.G}, {'N', n.N},
-                                       {'O', n.O}, {'P', n.P}, {'W', n.W}, {'3', 3}};
+                                       {'O', n.O}, {'P', n.P}, {'W', n.W}, {'I', n.I}, {'3', 3}};
   std::vector<Index> shape;
   for (const char axis : axes) shape.push_back(sizes.at(axis));
   return shape;
@@ -87,6 +87,7 @@ std::vector<Index> shape_of(const Sizes& n, std::string_view axes) {
 
 Problem::Problem(const Op& op, const Setting& setting, DType dtype)
     : call{.op = &op, .decay = setting.decay, .scale = op.takes_scale ? 0.7 : 1} {
+  call.settings = setting.options;
   std::mt19937 engine(1);
   std::normal_distribution<double> normal;
   const auto random = [&](const View& dense) {
@@ -104,12 +105,14 @@ Problem::Problem(const Op& op, const Setting& setting, DType dtype)
       const bool is_denominator = field.axes == "S3C" && i / shape[2] % 3 == 1;
       if (is_denominator) write(view, i, 1 + std::abs(read(view, i)));
       if (field.name == "w") write(view, i, mild_w(setting.decay, read(view, i)));
+      if (field.name == "weights") write(view, i, read(view, i) / std::sqrt(2 * setting.sizes.H));
     }
   }
-  if (call.in.a) relate(call.in.a, call.in.b);
+  if (op.name == "wkv7") relate(call.in.a, call.in.b);
 
   call.cu_seqlens = indices(setting.cu_seqlens, {std::ssize(setting.cu_seqlens)});
   call.state_map = indices(setting.state_map, {std::ssize(setting.state_map)});
+  call.per_row = indices(setting.per_row, {std::ssize(setting.per_row)});
   std::vector<Index> mask(setting.masked ? setting.sizes.B * setting.sizes.T : 0);
   for (Index i = 0; i < std::ssize(mask); ++i) mask[i] = i % 5 == 3 ? 0 : 1;
   call.mask = indices(mask, {setting.sizes.B, setting.sizes.T});

@@ -48,6 +48,8 @@ struct Setting {
   std::vector<Index> state_map = {};
   bool masked = false;
   bool optional_inputs = true;
+  std::vector<Index> per_row = {};
+  Settings options = {};
 };
 
 /// A checked forward call with random inputs and cotangents, which it owns.
