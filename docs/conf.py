@@ -52,7 +52,14 @@ napoleon_use_ivar = True
 # The build needs no torch. These modules write `Tensor | None`, which takes a real class.
 with mock(autodoc_mock_imports):
     importlib.import_module("torch").Tensor = type("Tensor", (), {})
-    for module in ["distributed", "compat.fla", "compat.rwkv_lm", "compat.rwkv_ops"]:
+    for module in [
+        "distributed",
+        "compat.fla",
+        "compat.rwkv_lm",
+        "compat.rwkv_ops",
+        "compat.jax_rnn",
+        "torch",
+    ]:
         importlib.import_module(f"wkvlab.{module}")
 
 html_theme = "furo"

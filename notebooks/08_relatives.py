@@ -67,7 +67,7 @@ def lstm(x, W, U, c, h):
 
 
 x, (W, U), (c_0, h_0) = (rng.standard_normal(shape) for shape in [(5, 3), (2, 12, 3), (2, 3)])
-c, _, gates = lstm(x, W, U, c_0, h_0)
+c, h, gates = lstm(x, W, U, c_0, h_0)
 
 i, f, g, o = gates[:, None, :, :, None]  # each is [1, T, 3 heads, 1]
 _, S = wkvlab.wkv6(o, i, g, f, np.zeros((3, 1)), decay="factor", state=c_0.reshape(1, 3, 1, 1))
@@ -93,6 +93,23 @@ def is_affine(U):
 
 assert is_affine(0 * U)
 assert not is_affine(U)
+
+# %% [markdown]
+r"""
+So the LSTM needs [an op of its own](../docs/lstm.md). `wkvlab.lstm` takes a batch, and for each
+layer $W$, $U$ and two biases, which we leave at zero. Its backward pass is chapter 1's recurrence
+run backward, with one more path: the gradient of each step's gates goes through $U^\top$ to the
+step before.
+"""
+
+# %%
+layers, state = [(W, U, np.zeros(12), np.zeros(12))], (h_0[None, None], c_0[None, None])
+(_, (h_n, c_n)), pullback = wkvlab.vjp(wkvlab.lstm, x[None], layers, state=state)
+assert same((h_n[0, 0], c_n[0, 0]), (h, c))
+
+_, dU, _, _ = pullback(dc=np.ones_like(c_n))["weights"][0]
+slopes = finite_differences(lambda U: lstm(x, W, U, c_0, h_0)[0].sum(), {"U": U})
+assert same(dU, slopes["U"], tolerance=1e-8)
 
 # %% [markdown]
 r"""

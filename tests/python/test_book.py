@@ -90,8 +90,10 @@ def test_same_can_fail(book):
     assert not book.same([float("nan")], [1.0])
 
 
-@pytest.mark.parametrize("page", ["index", "serving", "extending"])
+@pytest.mark.parametrize("page", ["index", "serving", "extending", "lstm"])
 def test_a_guides_examples_run(page):
+    for package in ("torch", "jax") if page == "lstm" else ():
+        pytest.importorskip(package)
     text = (ROOT / "docs" / f"{page}.md").read_text(encoding="utf-8")
     examples = re.findall(r"^```python\n(.*?)^```", text, re.DOTALL | re.MULTILINE)
     assert examples
