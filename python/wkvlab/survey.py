@@ -3,6 +3,7 @@
 import functools
 import math
 from collections.abc import Callable, Iterable, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -103,11 +104,11 @@ def _expected(op: str, dtype: str, trial: Trial) -> dict[str, NDArray]:
 
 def _examine(op: str, kernel: str, dtype: str, trials: Sequence[Trial]) -> Outcome:
     outcome = Outcome(op, kernel, dtype)
-    for trial in trials:
+    with ThreadPoolExecutor(wkvlab.get_num_threads()) as executor:  # the reference is the slow part
+        references = list(executor.map(functools.partial(_expected, op, dtype), trials))
+    for trial, expected in zip(trials, references, strict=True):
         try:
-            errors = errors_between(
-                op, _results(op, kernel, dtype, trial), _expected(op, dtype, trial)
-            )
+            errors = errors_between(op, _results(op, kernel, dtype, trial), expected)
         except RuntimeError as error:
             if is_refusal(error):
                 outcome.refusal = str(error)

@@ -47,7 +47,9 @@ class Trial:
             return inputs, self.keywords
         if self.log_decays is not None:
             logs = rng.choice(self.log_decays, inputs["w"].shape)
-            inputs["w"] = from_log(logs, self.decay).astype(dtype)
+            # wkv5's dw is a sum over all steps, which without decay passes float16's 65,504.
+            overflows = (op, dtype) == ("wkv5", "float16")
+            inputs["w"] = from_log(logs, self.decay).astype("float32" if overflows else dtype)
         return inputs, self.keywords | {"decay": self.decay}
 
     def _lstm_inputs(self, dtype: str, rng: np.random.Generator) -> Arguments:

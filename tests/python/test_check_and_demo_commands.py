@@ -132,6 +132,13 @@ def test_check_prints_a_table(capsys, monkeypatch):
     assert "dx 1.0e-02 > 1e-04" in printed.err
 
 
+@pytest.mark.parametrize("op", ["wkv4", "wkv5"])
+def test_no_case_overflows_float16_in_a_gradient_summed_over_time(op):
+    hard = [trial for trial in trials_of(op).all if trial.log_decays is not None]
+    (outcome,) = survey.survey(op, "cpu", ["float16"], hard)
+    assert not outcome.failures
+
+
 def test_check_judges_each_of_the_lstms_weights_by_itself(monkeypatch):
     def spoil_one_bias(gradients):
         *others, (w_ih, w_hh, b_ih, b_hh) = gradients["weights"]
