@@ -144,14 +144,14 @@ def test_many_python_threads_may_call_at_once():
 
 
 def test_python_runs_while_a_kernel_does():
-    inputs = wkvlab.random_inputs("wkv7", dtype="float32", B=1, T=1, H=2, K=64)
+    inputs = wkvlab.random_inputs("wkv7", dtype="float32", B=2, T=1, H=1, K=64)
     pool = inputs.pop("state")
     before = pool.copy()
-    inputs = {name: np.broadcast_to(x, (1, 30_000, 2, 64)) for name, x in inputs.items()}
+    inputs = {name: np.broadcast_to(x, (2, 30_000, 1, 64)) for name, x in inputs.items()}
     wkvlab.set_num_threads(1)
     keywords = {"decay": "log", "state": pool, "inplace": True}
 
-    # One head's state is written and the other's is not only while the kernel is half done.
+    # One row's state is written and the other's is not only while the kernel is half done.
     seen_half_done = False
     deadline = time.monotonic() + 20
     while not seen_half_done and time.monotonic() < deadline:
@@ -159,8 +159,8 @@ def test_python_runs_while_a_kernel_does():
         worker = threading.Thread(target=wkvlab.wkv7, kwargs={**inputs, **keywords})
         worker.start()
         while worker.is_alive():
-            first, second = (pool[0, head, 0, 0] != before[0, head, 0, 0] for head in (0, 1))
-            seen_half_done |= first and not second and pool[0, 1, 0, 0] == before[0, 1, 0, 0]
+            first, second = (pool[row, 0, 0, 0] != before[row, 0, 0, 0] for row in (0, 1))
+            seen_half_done |= first and not second and pool[1, 0, 0, 0] == before[1, 0, 0, 0]
             time.sleep(0.001)
         worker.join()
     assert seen_half_done
