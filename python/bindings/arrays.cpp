@@ -2,6 +2,7 @@
 
 #include <pybind11/gil_safe_call_once.h>
 #include <pybind11/numpy.h>
+#include <sys/mman.h>
 
 #include <algorithm>
 #include <utility>
@@ -113,6 +114,17 @@ class DescribedArrays : public Arrays {
   void* stream(Device /*device*/) const override { return nullptr; }
 };
 
+/// As NumPy does for its own arrays. Faulting in a large one by small pages can take longer than
+/// the kernel that fills it.
+void ask_for_huge_pages([[maybe_unused]] const View& view) {
+#if defined(MADV_HUGEPAGE)
+  constexpr Index kHugePage = Index{2} << 20;
+  const auto skipped = static_cast<Index>(-reinterpret_cast<std::uintptr_t>(view.data) % kHugePage);
+  const Index bytes = (view.bytes() - skipped) / kHugePage * kHugePage;
+  if (view.bytes() >= 2 * kHugePage) madvise(view.as<char>() + skipped, bytes, MADV_HUGEPAGE);
+#endif
+}
+
 /// Knows tensors only through Python and DLPack, so that one build serves every torch version.
 class TorchArrays : public Arrays {
  public:
@@ -146,6 +158,7 @@ class TorchArrays : public Arrays {
         empty_(to_tuple(view.sizes()), to_tuple(std::span(strides).first(view.rank)),
                dtypes_[view.dtype], view.device);
     view.data = address(call(tensor, data_ptr_));
+    if (view.device == kHost) ask_for_huge_pages(view);
     return tensor;
   }
 
