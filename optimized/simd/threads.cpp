@@ -35,7 +35,7 @@ int usable_processors() {
 template <class Condition>
 bool spin_until(Condition is_ready) {
   using Clock = std::chrono::steady_clock;
-  const auto deadline = Clock::now() + std::chrono::microseconds(200);
+  const auto deadline = Clock::now() + std::chrono::microseconds(100);
   for (int turn = 1; !is_ready(); ++turn) {
     if (turn % 32 == 0 && Clock::now() > deadline) return false;
 #if defined(__aarch64__)
@@ -89,8 +89,8 @@ struct Job {
   int seats;
 
   std::atomic<Index> next = 0;
-  int seats_taken = 1;  ///< Guarded by the pool's mutex, as is the next.
-  int helpers_at_work = 0;
+  int seats_taken = 1;  ///< Changed under the pool's mutex, as is the next.
+  std::atomic<int> helpers_at_work = 0;
 
   void work(int seat) noexcept {
     const KernelFloatMode mode;
@@ -106,17 +106,30 @@ class Pool {
     std::unique_lock lock(mutex_);
     grow_to(job.seats - 1);
     open_jobs_.push_back(&job);
+    has_open_jobs_ = true;
     lock.unlock();
     for (int seat = 1; seat < job.seats; ++seat) job_opened_.notify_one();
 
     job.work(0);
 
-    lock.lock();
-    std::erase(open_jobs_, &job);
-    helper_left_.wait(lock, [&] { return job.helpers_at_work == 0; });
+    const auto have_left = [&] { return job.helpers_at_work == 0; };
+    lock_when(have_left, lock);
+    close(job);
+    helper_left_.wait(lock, have_left);
   }
 
  private:
+  /// Takes the mutex once the condition holds, or after a short while if it does not.
+  template <class Condition>
+  static void lock_when(Condition holds, std::unique_lock<std::mutex>& lock) {
+    if (!spin_until([&] { return holds() && lock.try_lock(); })) lock.lock();
+  }
+
+  void close(Job& job) {
+    std::erase(open_jobs_, &job);
+    has_open_jobs_ = !open_jobs_.empty();
+  }
+
   void grow_to(int helpers) {
     for (; helpers_ < helpers; ++helpers_) {
       try {
@@ -136,18 +149,22 @@ class Pool {
       job_opened_.wait(lock, [&] { return !open_jobs_.empty(); });
       Job& job = *open_jobs_.front();
       const int seat = job.seats_taken++;
-      if (job.seats_taken == job.seats) std::erase(open_jobs_, &job);
+      if (job.seats_taken == job.seats) close(job);
       ++job.helpers_at_work;
       lock.unlock();
       job.work(seat);
-      lock.lock();
+      lock_when([] { return true; }, lock);
       if (--job.helpers_at_work == 0) helper_left_.notify_all();
+      lock.unlock();
+      // A call is often several jobs in a row.
+      lock_when([&] { return has_open_jobs_.load(); }, lock);
     }
   }
 
   std::mutex mutex_;
   std::condition_variable job_opened_, helper_left_;
   std::vector<Job*> open_jobs_;
+  std::atomic<bool> has_open_jobs_ = false;
   int helpers_ = 0;
 };
 
