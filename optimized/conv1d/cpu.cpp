@@ -67,11 +67,13 @@ gemm::Factor<T> signal_lines(const Products& p, Along along) {
 template <class T, class Visit>
 void for_each_filter(const Products& p, Visit visit) {
   const Index size = p.C * p.window.taps;
-  const int threads = threads_for(16 * static_cast<double>(p.weight.size()));
+  const int threads = threads_for(64 * static_cast<double>(p.weight.size()));
   parallel_for(threads, p.O, size * Index{sizeof(T)}, [&](Index o, Arena scratch) {
     T* filter = scratch.take<T>(size);
-    load(Block{p.weight, p.weight.offset(o), p.weight.strides[1], p.C, p.window.taps},
-         Rows<T>{filter, p.window.taps});
+    const bool is_flat = p.weight.strides[1] == p.window.taps * p.weight.strides[2];
+    const Index width = is_flat ? size : p.window.taps;
+    load(Block{p.weight, p.weight.offset(o), p.weight.strides[1], is_flat ? 1 : p.C, width},
+         Rows<T>{filter, width});
     visit(o, filter);
   });
 }
@@ -93,37 +95,46 @@ void find_frames(const Products& p, Context& context) {
                      }});
 }
 
+/// Some phases that have equally many taps. `weight` has room for their weights.
 template <class T>
-void find_signal(const Products& p, Context& context) {
-  const conv1d::Phases phases(p.window, p.T);
+void find_phases(const Products& p, const conv1d::Phases& phases, Columns which, Index taps,
+                 T* weight) {
+  if (which.count == 0) return;
   const Index W = p.window.taps;
-  const Index rows = p.C * phases.count;
-  const Index depth = p.O * phases.taps;
-  T* weight = context.workspace.take<T>(depth * rows);  // [O, a phase's taps, C, phases]
-  if (context.dry_run) return;
+  const Index rows = p.C * which.count;
   for_each_filter<T>(p, [&](Index o, const T* filter) {
-    T* to = weight + o * phases.taps * rows;
-    for (Index first = 0; first < W; first += phases.period) {
-      for (Index c = 0; c < p.C; ++c) {
-        for (Index j = first; j < first + phases.count; ++j)
-          *to++ = j < W ? filter[c * W + j] : T(0);
+    for (Index n = 0; n < taps; ++n) {
+      T* to = weight + (o * taps + n) * rows;  // [O, taps, C, phases]
+      const T* from = filter + which.first + n * phases.period;
+      for (Index j = 0; j < which.count; ++j) {
+        for (Index c = 0; c < p.C; ++c) to[c * which.count + j] = from[c * W + j];
       }
     }
   });
-  if (phases.leave_gaps) store_zeros({p.new_signal, 0, p.T, p.B * p.C, p.T});
-
   const auto load_frames = [&](Index line, Columns range, T* to) {
-    const Index first = phases.first - line % phases.taps * phases.skip;
-    Comb{p.frames, line / phases.taps, first, 1, phases.length}.read(range, to);
+    const Index first = phases.first - line % taps * phases.skip;
+    Comb{p.frames, line / taps, first, 1, phases.length}.read(range, to);
   };
   const auto store_phase = [&](Index, Index row, Columns range, T* sums) {
-    const Index first = p.window.position(phases.first, row % phases.count);
-    Comb{p.new_signal, row / phases.count, first, p.window.stride, phases.length}.write(range,
-                                                                                        sums);
+    const Index first = p.window.position(phases.first, which.first + row % which.count);
+    Comb{p.new_signal, row / which.count, first, p.window.stride, phases.length}.write(range, sums);
   };
   const gemm::Factor<T> frames{Along::rows, load_frames};
   const auto filters = gemm::stored_factor<T>(Along::rows, weight, rows);
-  gemm::multiply<T>({rows, p.B * phases.length, depth, filters, frames, store_phase});
+  gemm::multiply<T>({rows, p.B * phases.length, p.O * taps, filters, frames, store_phase});
+}
+
+template <class T>
+void find_signal(const Products& p, Context& context) {
+  const conv1d::Phases phases(p.window, p.T);
+  const Index longer = p.window.taps - (phases.taps - 1) * phases.period;
+  const Index shorter = phases.count - longer;
+  const Index most_taps = std::max(longer * phases.taps, shorter * (phases.taps - 1));
+  T* weight = context.workspace.take<T>(p.O * p.C * most_taps);
+  if (context.dry_run) return;
+  if (phases.leave_gaps) store_zeros({p.new_signal, 0, p.T, p.B * p.C, p.T});
+  find_phases(p, phases, {0, longer}, phases.taps, weight);
+  find_phases(p, phases, {longer, shorter}, phases.taps - 1, weight);
 }
 
 template <class T>
@@ -131,21 +142,26 @@ void find_weight(const Products& p, Context& context) {
   const Index columns = p.C * p.window.taps;
   const Index size = p.O * columns;
   const Index parts = gemm::parts_for(p.O, columns, p.B * p.L);
-  T* sums = context.workspace.take<T>(parts * size);
+  T* sums = context.workspace.take<T>(parts > 1 ? parts * size : 0);
   if (context.dry_run) return;
   const auto load_frames = [&](Index o, Columns range, T* to) {
     Comb{p.frames, o, 0, 1, p.L}.read(range, to);
   };
   const auto keep = [&](Index part, Index o, Columns range, T* row) {
-    std::copy_n(row, range.count, sums + part * size + o * columns + range.first);
+    const Index at = o * columns + range.first;
+    if (parts == 1) return store(Rows<T>{row, 0}, {p.new_weight, at, 0, 1, range.count});
+    std::copy_n(row, range.count, sums + part * size + at);
   };
   const gemm::Factor<T> frames{Along::depth, load_frames};
   gemm::multiply<T>(
       {p.O, columns, p.B * p.L, frames, signal_lines<T>(p, Along::depth), keep, parts});
-  for (Index part = 1; part < parts; ++part) {
-    for (Index i = 0; i < size; ++i) sums[i] += sums[part * size + i];
-  }
-  store(Rows<T>{sums, size}, {p.new_weight, 0, 0, 1, size});
+  if (parts == 1) return;
+  parallel_for(threads_for(16 * static_cast<double>(parts * size)), p.O, 0, [&](Index o, Arena) {
+    T* row = sums + o * columns;
+    for (Index part = 1; part < parts; ++part)
+      std::transform(row, row + columns, row + part * size, row, std::plus());
+    store(Rows<T>{row, 0}, {p.new_weight, o * columns, 0, 1, columns});
+  });
 }
 
 template <class T>

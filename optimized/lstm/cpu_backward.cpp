@@ -100,14 +100,10 @@ class Backward {
                Lookahead& lookahead) const {
     const Index rows = schedule_.active(t, ranks).count;
     if (rows == 0) return;
-    const auto add = [&](const T* row, Index stride, Columns range) {
-      constexpr Index kSize = sizeof(T);
-      lookahead.streams[lookahead.count++] = {reinterpret_cast<const char*>(row + range.first),
-                                              stride * kSize, range.count * kSize, rows};
-    };
+    const Columns gates = gates_of(units);
     const Index position = schedule_.position(t, ranks.first);
-    add(saved_.c(sweep, position), padded_units(n_), units);
-    add(saved_.z(sweep, position), columns_, gates_of(units));
+    lookahead.add(saved_.c(sweep, position) + units.first, padded_units(n_), units.count, rows);
+    lookahead.add(saved_.z(sweep, position) + gates.first, columns_, gates.count, rows);
   }
 
   void pass_on(const Stretch& stretch, Index t, Columns ranks, Columns units,

@@ -24,7 +24,9 @@ To convert(From x) {
 
 template <class From, class To>
 void convert_row(const From* from, Index from_stride, To* to, Index to_stride, Index count) {
-  if (from_stride != 1 || to_stride != 1) {
+  if (from_stride == 2 && to_stride == 1) {  // common in a convolution, and it can be vectorized
+    for (Index i = 0; i < count; ++i) to[i] = convert<To>(from[2 * i]);
+  } else if (from_stride != 1 || to_stride != 1) {
     for (Index i = 0; i < count; ++i) to[i * to_stride] = convert<To>(from[i * from_stride]);
   } else if constexpr (std::is_same_v<To, From>) {
     if (to == from) return;

@@ -1,6 +1,7 @@
 #include "optimized/simd/gemm.hpp"
 
-#include "optimized/simd/dispatch.hpp"
+#include <limits>
+
 #include "optimized/simd/threads.hpp"
 
 namespace wkvlab::simd::gemm {
@@ -10,6 +11,11 @@ namespace {
 // goes past it, and a band of X in the second while all the strips do.
 constexpr Index kRows = 768;
 constexpr Index kColumns = 256;
+
+/// At most `length` of a range, from `offset` on.
+Columns within(Columns range, Index offset, Index length) {
+  return {range.first + offset, std::clamp<Index>(range.count - offset, 0, length)};
+}
 
 template <class T>
 class Task {
@@ -26,12 +32,15 @@ class Task {
     const Index pitch = pitch_for(columns.count);
     if (depth.count == 0) std::fill_n(sums_, rows.count * pitch, T(0));
     for (Index done = 0; done < depth.count; done += kDepth) {
-      const Columns step{depth.first + done, std::min(kDepth, depth.count - done)};
+      const Columns step = within(depth, done, kDepth);
       load(product_.y, Along::rows, step, columns, y_);
       for (Index top = 0; top < rows.count; top += kBand) {
-        const Columns band{rows.first + top, std::min(kBand, rows.count - top)};
+        const Columns band = within(rows, top, kBand);
         load(product_.x, Along::depth, band, step, x_);
-        add_band(band.count, columns.count, step.count, sums_ + top * pitch, done > 0);
+        const bool is_last = top + kBand >= rows.count;
+        Lookahead next = foresee(within(rows, is_last ? 0 : top + kBand, kBand),
+                                 is_last ? within(depth, done + kDepth, kDepth) : step);
+        add_band(band.count, columns.count, step.count, sums_ + top * pitch, done > 0, next);
       }
     }
     for (Index i = 0; i < rows.count; ++i) {
@@ -51,11 +60,20 @@ class Task {
     if (transposes) vector_.transpose(spare_, pitch_for(lines.count), pitch, to);
   }
 
-  void add_band(Index rows, Index columns, Index depth, T* sums, bool has_sums) const {
+  Lookahead foresee(Columns band, Columns step) const {
+    Lookahead lookahead;
+    const auto [data, stride] = product_.x.stored;
+    if (data == nullptr || step.count == 0) return lookahead;
+    if (product_.x.along == Along::rows) std::swap(band, step);
+    lookahead.add(data + band.first * stride + step.first, stride, step.count, band.count);
+    return lookahead;
+  }
+
+  void add_band(Index rows, Index columns, Index depth, T* sums, bool has_sums,
+                Lookahead& lookahead) const {
     const Index pitch = pitch_for(columns);
     const Index width = round_up(columns, vector_.lanes);
     const Index strip = strip_for(vector_);
-    Lookahead nothing;
     for (Index left = 0; left < width; left += strip) {
       const Rows<T> out{sums + left, pitch};
       vector_.multiply({rows,
@@ -68,7 +86,7 @@ class Task {
                         out,
                         has_sums ? out : Rows<T>{},
                         kOnes<T>.data()},
-                       nothing);
+                       lookahead);
     }
   }
 
@@ -76,6 +94,35 @@ class Task {
   const Routines<T>& vector_;
   T *x_, *y_, *spare_, *sums_;
 };
+
+struct Grid {
+  Index height, width;  ///< Of a task.
+  Index down, across;
+};
+
+/// The cut that should end soonest. Small tasks share out evenly, but load more for what they add.
+Grid choose_grid(Index rows, Index columns, Index parts, Index strip, int threads) {
+  constexpr double kLoad = 40;  // the multiply-adds that take as long as loading a number
+  Grid best{};
+  double least = std::numeric_limits<double>::infinity();
+  for (Index widest = kColumns; widest >= 64; widest -= 64) {
+    const Index across = divide_up(columns, widest);
+    const Index width = round_up(divide_up(columns, across), across > 1 ? strip : kMostLanes);
+    for (Index i = 0; i < threads; ++i) {
+      const Index height = round_up(divide_up(rows, divide_up(rows, kRows) + i), 6);
+      const Index down = divide_up(rows, height);
+      // Half a task is allowed for a thread that is slow or late.
+      const double turns =
+          static_cast<double>(divide_up(parts * down * across, threads)) + (threads > 1 ? 0.5 : 0);
+      const double time = turns * (static_cast<double>(height * width) +
+                                   kLoad * static_cast<double>(height + width));
+      if (time >= least) continue;
+      least = time;
+      best = {height, width, down, divide_up(columns, width)};
+    }
+  }
+  return best;
+}
 
 }  // namespace
 
@@ -91,19 +138,16 @@ void multiply(const Product<T>& p) {
   const Routines<T>& vector = routines<T>();
   const int threads = threads_for(static_cast<double>(p.rows) * static_cast<double>(p.columns) *
                                   static_cast<double>(p.depth));
-  const Index across = divide_up(p.columns, kColumns);
-  const Index wanted = threads > 1 ? divide_up(Index{2} * threads, across * p.parts) : 1;
-  const Index down = std::clamp(wanted, divide_up(p.rows, kRows), divide_up(p.rows, kBand));
-  const Index height = round_up(divide_up(p.rows, down), 6);
-  const Index width = round_up(divide_up(p.columns, across), kMostLanes);
+  const Grid grid = choose_grid(p.rows, p.columns, p.parts, strip_for(vector), threads);
+  const Index blocks = grid.down * grid.across;
 
   Arena sizing;
   const Task<T> sized(p, vector, sizing);
-  parallel_for(threads, p.parts * down * across, sizing.used(), [&](Index i, Arena scratch) {
-    const Index part = i / (down * across);
+  parallel_for(threads, p.parts * blocks, sizing.used(), [&](Index i, Arena scratch) {
+    const Index part = i / blocks;
     Task<T>(p, vector, scratch)
-        .run(part, nth_range(i % down, height, p.rows),
-             nth_range(i / down % across, width, p.columns),
+        .run(part, nth_range(i % grid.down, grid.height, p.rows),
+             nth_range(i % blocks / grid.down, grid.width, p.columns),
              nth_range(part, divide_up(p.depth, p.parts), p.depth));
   });
 }

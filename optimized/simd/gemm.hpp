@@ -56,13 +56,16 @@ struct Factor {
   Along along;
   /// Fills `to` with a range of one line. Several threads call it at once.
   std::function<void(Index line, Columns range, T* to)> load;
+  Rows<const T> stored = {};  ///< The lines, if they lie in memory and so can be fetched early.
 };
 
 template <class T>
 Factor<T> stored_factor(Along along, const T* data, Index stride) {
-  return {along, [=](Index line, Columns range, T* to) {
+  return {along,
+          [=](Index line, Columns range, T* to) {
             std::copy_n(data + line * stride + range.first, range.count, to);
-          }};
+          },
+          {data, stride}};
 }
 
 /// It is fastest with X along the depth and Y along its rows; any other is transposed on the way.

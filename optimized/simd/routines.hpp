@@ -43,6 +43,13 @@ struct Lookahead {
   };
   std::array<Stream, 16> streams;
   int count = 0;
+
+  template <class T>
+  void add(const T* first, Index stride, Index columns, Index rows) {
+    constexpr Index kSize = sizeof(T);
+    streams[count++] = {reinterpret_cast<const char*>(first), stride * kSize, columns * kSize,
+                        rows};
+  }
 };
 
 /// out = diag(decay) initial + A B, or A B where `initial` has no data. `out` may be `initial`.
