@@ -32,7 +32,7 @@ gemm::Factor<T> weight_lines(const Call& call, gemm::Along along, Index start, I
   return {along, [&call, start, width](Index column, Columns range, T* to) {
             const View& weights = call.in.*lstm::kWeights;
             const Index row = weight_row(call.sizes, column);
-            if (row < 0) return void(std::fill_n(to, range.count, T(0)));
+            if (row < 0 || range.first >= width) return void(std::fill_n(to, range.count, T(0)));
             const Columns stored{start + row * width + range.first,
                                  std::min(range.count, width - range.first)};
             load(parameter_block(weights, 0, stored), Rows<T>{to, range.count});

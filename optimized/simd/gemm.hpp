@@ -23,8 +23,9 @@ inline Columns nth_range(Index i, Index length, Index size) {
 /// An array that starts on a cache line, which a workspace need not.
 template <class T>
 T* take_aligned(Arena& workspace, Index count) {
-  T* data = workspace.take<T>(count + kCacheLine / Index{sizeof(T)});
-  return data + -reinterpret_cast<std::uintptr_t>(data) % kCacheLine / sizeof(T);
+  constexpr Index kSize = sizeof(T);
+  T* data = workspace.take<T>(count + kCacheLine / kSize);
+  return data + -reinterpret_cast<std::uintptr_t>(data) % kCacheLine / kSize;
 }
 
 }  // namespace wkvlab::simd

@@ -198,7 +198,7 @@ class Lockstep {
 
  private:
   void end_step(Index mine, Index goal) {
-    if (mine > 0 && (ended_ += mine) == goal) {
+    if (mine > 0 && ended_.fetch_add(mine) + mine == goal) {
       const std::scoped_lock lock(mutex_);
       return step_ended_.notify_all();
     }

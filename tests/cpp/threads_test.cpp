@@ -3,7 +3,9 @@
 
 #include "optimized/simd/threads.hpp"
 
+#include <algorithm>
 #include <future>
+#include <numeric>
 
 #include "tests/cpp/each_kernel.hpp"
 
@@ -36,6 +38,26 @@ TEST(Threads, GiveTheBitsOfOneThread) {
     EXPECT_TRUE(other_caller.get() == alone) << op->name;
   }
   simd::set_num_threads(std::nullopt);
+}
+
+TEST(Threads, TakeStepsInOrderHoweverManyJoinIn) {
+  constexpr Index kSteps = 200;
+  constexpr Index kCount = 7;
+  // Each task reads all of the step before, through plain memory.
+  const auto total = [](int threads) {
+    std::vector<Index> values((kSteps + 1) * kCount);
+    simd::parallel_steps(threads, kSteps, kCount, [&](Index step, Index i) {
+      const Index* before = &values[step * kCount];
+      values[(step + 1) * kCount + i] += 1 + *std::min_element(before, before + kCount);
+    });
+    return std::accumulate(values.begin(), values.end(), Index{0});
+  };
+  constexpr Index kExpected = kCount * kSteps * (kSteps + 1) / 2;
+  for (const int threads : {1, 3, 12}) {
+    auto other_caller = std::async(std::launch::async, total, threads);
+    EXPECT_EQ(total(threads), kExpected) << threads;
+    EXPECT_EQ(other_caller.get(), kExpected) << threads;
+  }
 }
 
 }  // namespace
