@@ -110,6 +110,17 @@ TEST_P(OnDevice, BadOffsetsPoisonEverythingAndWriteNothingToThePool) {
   }
 }
 
+TEST_P(OnDevice, AFallIsFoundAmongMoreOffsetsThanABlockHasThreads) {
+  constexpr Index kCount = 300;
+  Setting setting = {.name = "",
+                     .sizes = {.B = 1, .T = 2, .H = 1, .K = 1, .V = 1, .C = 1, .S = kCount},
+                     .cu_seqlens = std::vector<Index>(kCount + 1, 0)};
+  setting.cu_seqlens.back() = 2;
+  Problem many(op, setting, kDType);
+  many.call.inplace = true;  // so that there is no backward pass to wait for
+  EXPECT_TRUE(all_nan(with_bad_index(many.call, many.call.cu_seqlens, 290, 1).at("y")));
+}
+
 TEST_P(OnDevice, StridedHostArraysAreCopiedThereAndBack) {
   Call& call = problem.call;
   for (const auto& field : op.inputs) spread_out(call.in.*field.view);

@@ -32,6 +32,11 @@ def reversed_(x):
     return np.flip(np.empty_like(x))
 
 
+def backwards_rows(x):
+    """Every stride but the last is that of a dense array."""
+    return np.empty_like(x, order="C")[..., ::-1]
+
+
 def unaligned(x):
     """Starts one byte into its buffer."""
     return np.empty(x.nbytes + 1, np.uint8)[1:].view(x.dtype).reshape(x.shape)

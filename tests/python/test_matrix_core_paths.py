@@ -70,3 +70,10 @@ def test_a_factor_of_zero_has_its_gradient(subject):
     got, expected = subject.beside_reference(inputs, decay="factor")
     subject.assert_close(got, expected)
     subject.assert_close({"dw": got["dw"][:, steps]}, {"dw": expected["dw"][:, steps]})
+
+
+def test_one_value_channel_is_too_few_for_the_fastest_path(subject):
+    """Its roundings would have nothing to average over."""
+    for seed in range(8):
+        inputs = subject.inputs(B=1, T=64, H=1, K=32, V=1, seed=seed)
+        subject.assert_accurate(inputs, mask=np.arange(64)[None] < 4)

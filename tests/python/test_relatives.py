@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 from kernel_checks import DTYPES, assert_same_bits
-from layouts import LAYOUTS, laid_out
+from layouts import LAYOUTS, backwards_rows, laid_out, spaced
 from relative_checks import (
     CONVOLUTIONS,
     RELATIVES,
@@ -53,6 +53,21 @@ def test_layouts(op, kernel, layout):
 
 
 @each_kernel_of(*RELATIVES)
+@pytest.mark.parametrize("layout", [spaced, backwards_rows])
+def test_one_strided_array_among_dense_ones(op, kernel, layout):
+    """With sizes at which dense arrays move in runs or in packs."""
+    problem = rotary("bfloat16") if op == "rope" else windowed(op, "bfloat16", C=8, out=8, W=8)
+    cotangents = problem.cotangents()
+    expected = problem.exact_results(cotangents)
+    for name, x in problem.arrays.items():
+        got = problem.on({name: laid_out(layout, x)}).results(kernel, cotangents)
+        problem.assert_close(got, expected)
+    for i, x in enumerate(cotangents):
+        got = problem.results(kernel, [*cotangents[:i], laid_out(layout, x), *cotangents[i + 1 :]])
+        problem.assert_close(got, expected)
+
+
+@each_kernel_of(*RELATIVES)
 def test_broadcast_inputs_and_cotangents_of_another_dtype(op, kernel):
     problem = typical(op, "float16").mapped(lambda x: np.broadcast_to(x[..., :1], x.shape))
     cotangents = [x.astype("float32") for x in problem.cotangents()]
@@ -72,6 +87,19 @@ def test_convolutions_of_several_blocks(op, kernel, dtype):
     long = windowed(op, dtype, B=3, C=3, out=5, T=720 if kernel == "cpu" else 190, W=3, dilation=2)
     for problem in (wide, long):
         problem.assert_accurate(kernel)
+
+
+@each_kernel_of(*CONVOLUTIONS)
+def test_more_filters_than_a_task_holds(op, kernel):
+    windowed(op, B=1, C=2, out=800, T=3, W=1).assert_accurate(kernel)
+
+
+@each_kernel_of(*CONVOLUTIONS)
+def test_a_weight_gradient_of_many_equal_terms(op, kernel):
+    """Added one by one in float32, they would all round the same way."""
+    problem = windowed(op, B=1, C=1, out=1, T=20_000, W=1).mapped(np.ones_like)
+    cotangents = [np.full((1, 1, 20_000), 0.7, "float32")]
+    problem.assert_close(problem.results(kernel, cotangents), problem.exact_results(cotangents))
 
 
 @each_kernel_of("im2col1d")

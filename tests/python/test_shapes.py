@@ -40,6 +40,12 @@ def test_head_sizes(subject, K, V):
     subject.assert_accurate(subject.inputs(B=B, T=T, H=B, K=K, V=V))
 
 
+@each_subject("wkv6", "wkv7", dtypes=["bfloat16"])
+def test_heads_just_past_a_power_of_two(subject):
+    for K, V in [(17, 129), (33, 65), (65, 33), (129, 17)]:
+        subject.assert_accurate(subject.inputs(B=1, T=3, H=1, K=K, V=V))
+
+
 @each_subject(*MATRIX_OPS, dtypes=DTYPES, costly=True)
 @pytest.mark.parametrize(("K", "V"), [(128, 128), (256, 256), (256, 5), (5, 256), (255, 129)])
 def test_states_larger_than_shared_memory(subject, K, V):

@@ -11,8 +11,12 @@ import sys
 import numpy as np
 import pytest
 from kernel_checks import subjects_of
-from relative_checks import RELATIVES, each_kernel_of, typical
+from lstm_checks import lstm, nested
+from relative_checks import RELATIVES, each_kernel_of, named, typical
 
+from wkvlab.gradients import flat_vjp
+from wkvlab.lstm_op import flat_request
+from wkvlab.lstm_weights import joined
 from wkvlab.registry import ALL_OPS, OPS
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="needs MAP_NORESERVE")
@@ -79,5 +83,23 @@ def test_relatives(op, kernel, dtype):
         arrays = {f.name: place(problem.arrays[f.name], f.axes) for f in table.inputs}
         pairs = zip(cotangents, table.outputs, strict=True)
         return problem.on(arrays).results(kernel, [place(x, f.axes) for x, f in pairs])
+
+    assert_distance_changes_no_bit(op, results)
+
+
+@each_kernel_of("lstm", starting=HOST_KERNELS)
+def test_lstm(op, kernel):
+    """On the one vector of weights that the kernels get, since `wkvlab.lstm` joins a dense one."""
+    problem = lstm("bfloat16", B=2, T=3, inputs=3, hidden=2, layers=1)
+    arrays = problem.arrays | {"weights": joined(nested(problem.arrays)["weights"])}
+    table, cotangents = ALL_OPS[op], problem.cotangents()
+
+    def results(place):
+        x, vector, *state = (place(arrays[f.name], f.axes) for f in table.inputs)
+        lengths = place(np.array([2, 3]), "B")
+        request = flat_request(x, vector, problem.layout, state, lengths, 0.0, None, False, kernel)
+        outputs, pullback = flat_vjp(request)
+        pairs = zip(cotangents, table.outputs, strict=True)
+        return named(outputs, pullback(*(place(x, f.axes) for x, f in pairs)))
 
     assert_distance_changes_no_bit(op, results)

@@ -114,3 +114,20 @@ def test_segments_that_are_masked_whole_or_never_lead(subject):
     mask = np.random.default_rng(2).random((1, 523)) < 0.9
     mask[:, 100:260], mask[:, 420:], mask[:, :64] = False, False, True
     subject.assert_accurate(inputs, cu_seqlens=offsets, mask=mask)
+
+
+@each_subject("wkv4", dtypes=["float32"])
+def test_a_factor_of_zero_in_one_channel_has_its_gradient(subject):
+    inputs = subject.inputs(B=1, T=9, decay="factor")
+    inputs["w"][3] = 0
+    got, expected = subject.beside_reference(inputs, decay="factor")
+    subject.assert_close({"dw": got["dw"][3]}, {"dw": expected["dw"][3]})
+
+
+@each_subject("wkv4", dtypes=["float32"], reference=True)
+def test_masked_segments_pass_on_the_gradient_of_the_empty_state(subject):
+    inputs = subject.inputs(B=1, T=200)
+    inputs["state"][:] = np.array([0, 0, -1e38])[:, None]
+    dy, dstate = subject.cotangents(inputs)
+    got = subject.results(inputs, (dy, dstate), mask=np.zeros((1, 200), bool))
+    assert np.array_equal(got["dstate"], dstate)
