@@ -13,10 +13,13 @@ namespace {
 using conv1d::Window;
 
 constexpr int kThreads = 128;
-constexpr int kSharedBytes = 32 * 1024;
+/// Small tiles are the faster. Large ones are for the windows that fit no other.
+constexpr int kSmallTile = 18 * 1024;
+constexpr int kLargeTile = 32 * 1024;
 
+template <int kBytes>
 struct Shared {
-  alignas(16) char bytes[kSharedBytes];
+  alignas(16) char bytes[kBytes];
 };
 
 using Words = Pack<std::uint32_t, 4>;
@@ -45,6 +48,8 @@ struct Job {
   Window window;
   Index across = 0, down = 0;
   int channels = 0, windows = 0;  ///< The most that a block holds; none, if no tile fits.
+  int bytes = 0;                  ///< The room that a tile needs at most.
+  int positions = 0;              ///< In a block of the backward pass: kThreads, or half that.
   int pitch = 0;                  ///< Between the rows in shared memory.
   int width = 0;                  ///< What a block reads of each, in packs where it can.
   int packs = 0;                  ///< Of a window's columns, in a block of the forward pass.
@@ -61,10 +66,9 @@ WKVLAB_DEVICE int at_most(Index size, int most) {
   return static_cast<int>(size < most ? size : most);
 }
 
-/// Calls put(i, get(i)) for each i below `count`, with several reads under way in each thread.
-template <class Get, class Put>
+/// Calls put(i, get(i)) for each i below `count`, with kDeep reads under way in each thread.
+template <int kDeep, class Get, class Put>
 WKVLAB_DEVICE void fill(int count, Get get, Put put) {
-  constexpr int kDeep = 6;
   for (int first = thread_index(); first < count; first += kDeep * kThreads) {
     Words values[kDeep];
     WKVLAB_UNROLL
@@ -97,7 +101,7 @@ class Stretches {
   WKVLAB_DEVICE int origin(int c) const { return channel_start(c, job_.pitch) + shift(c); }
 
   WKVLAB_DEVICE void load(Bits* tile) const {
-    fill(
+    fill<6>(
         channels_ * job_.width,
         [&](int i) {
           const Piece piece = nth_piece(i);
@@ -124,9 +128,7 @@ class Stretches {
     bool is_whole;
   };
 
-  WKVLAB_DEVICE static int clamped(Index t) {
-    return t < -kPack ? -kPack : at_most(t, kSharedBytes);
-  }
+  WKVLAB_DEVICE static int clamped(Index t) { return t < -kPack ? -kPack : at_most(t, kLargeTile); }
   WKVLAB_DEVICE const Bits* row(int c) const { return from_ + c * job_.signal.strides[1]; }
   WKVLAB_DEVICE int shift(int c) const {
     return static_cast<int>(reinterpret_cast<std::uintptr_t>(row(c)) % sizeof(Words) /
@@ -146,10 +148,10 @@ class Stretches {
 };
 
 /// A thread writes the same 16 bytes of one window after another.
-template <class Bits>
+template <class Bits, int kBytes>
 __global__ void __launch_bounds__(kThreads) copy_windows(const Job job) {
   constexpr int kPack = 16 / sizeof(Bits);
-  auto* tile = reinterpret_cast<Bits*>(block_shared<Shared>().bytes);
+  auto* tile = reinterpret_cast<Bits*>(block_shared<Shared<kBytes>>().bytes);
   const int W = static_cast<int>(job.window.taps);
   const Index row_size = job.columns.shape[2] * W;
   const Index first_column = Index{job.block_across()} * job.packs * kPack;
@@ -192,7 +194,6 @@ __global__ void __launch_bounds__(kThreads) copy_windows(const Job job) {
   }
 }
 
-constexpr int kPositions = kThreads;
 constexpr int kGroup = 8;
 
 /// Fills each row of the tile with one window's columns, for the block's channels.
@@ -206,7 +207,7 @@ WKVLAB_DEVICE void load_windows(const Job& job, Index first_window, Index first_
   const int end = at_most(columns.shape[1] - first_window, job.windows);
   const Index origin = columns.offset(job.batch(), first_window, first_channel);
   if (job.is_packed) {
-    return fill(
+    return fill<7>(
         job.windows * job.width,
         [&](int i) {
           const int l = job.by_width(i);
@@ -233,23 +234,26 @@ WKVLAB_DEVICE void load_windows(const Job& job, Index first_window, Index first_
   }
 }
 
-/// A thread adds up the taps on one position, for one group of channels after another.
-template <class T>
+/// A thread adds up the taps on one position, for one group of channels after another. Where there
+/// are two threads for each position, they take the groups in turn.
+template <class T, int kBytes>
 __global__ void __launch_bounds__(kThreads) add_windows(const Job job, int period, int skip) {
-  auto* tile = reinterpret_cast<T*>(block_shared<Shared>().bytes);
+  auto* tile = reinterpret_cast<T*>(block_shared<Shared<kBytes>>().bytes);
   const View& x = job.signal;
   const Window& window = job.window;
   const int W = static_cast<int>(window.taps);
   const int stride = static_cast<int>(window.stride);
   const int dilation = static_cast<int>(window.dilation);
   const Index first_channel = Index{job.block_across()} * job.channels;
-  const Index start = job.block_down() * kPositions;
+  const Index start = job.block_down() * job.positions;
   const Index first_window = -conv1d::floor_div(window.position(0, W - 1) - start, stride);
   const int channels = at_most(x.shape[1] - first_channel, job.channels);
   load_windows(job, first_window, first_channel, channels, tile);
   __syncthreads();
 
-  const Index t = start + thread_index();
+  const int turn = thread_index() < job.positions ? 0 : 1;
+  const int turns = job.positions == kThreads ? 1 : 2;
+  const Index t = start + thread_index() - turn * job.positions;
   if (t >= x.shape[2]) return;
   // Counted from one window before the first, so that it is positive in the gap of a long stride.
   const int along = static_cast<int>(t - window.position(first_window, 0)) + stride;
@@ -261,8 +265,9 @@ __global__ void __launch_bounds__(kThreads) add_windows(const Job job, int perio
   const int first =
       first_tap < W ? (job.by_stride(along - first_tap * dilation) - 1) * job.pitch + first_tap : 0;
 
-  T* to = x.as<T>() + (job.batch() * x.shape[1] + first_channel) * x.shape[2] + t;
-  for (int c = 0; c < channels; c += kGroup) {
+  T* column = x.as<T>() + (job.batch() * x.shape[1] + first_channel) * x.shape[2] + t;
+  for (int c = turn * kGroup; c < channels; c += turns * kGroup) {
+    T* to = column + c * x.shape[2];
     SumOf<T> sums[kGroup] = {};
     int at = first + c * W;
     WKVLAB_NO_UNROLL
@@ -280,16 +285,16 @@ __global__ void __launch_bounds__(kThreads) add_windows(const Job job, int perio
 
 bool has_small_window(const Call& call) {
   const Window window = conv1d::window_of(call);
-  return std::max({window.span(), window.stride, window.dilation}) <= kSharedBytes / 2;
+  return std::max({window.span(), window.stride, window.dilation}) <= kLargeTile / 2;
 }
 
-/// As many windows as fit, for 32 packs of columns.
-Job forward_job(const Call& call) {
+/// As many windows as fit, for 16 packs of columns.
+Job forward_job(const Call& call, int bytes) {
   Job job{call.in.x, call.out.y, conv1d::window_of(call)};
   const Sizes& n = call.sizes;
   const Index size = size_of(call.dtype);
   const Index per_pack = 16 / size;
-  job.packs = static_cast<int>(std::clamp<Index>(ceil_div(n.C * n.W, per_pack), 1, 32));
+  job.packs = static_cast<int>(std::clamp<Index>(ceil_div(n.C * n.W, per_pack), 1, 16));
   const Index columns = job.packs * per_pack;
   const Index channels =
       std::min(std::max<Index>(n.C, 1), columns % n.W == 0 ? columns / n.W : columns / n.W + 2);
@@ -297,7 +302,8 @@ Job forward_job(const Call& call) {
     const Index stretch = (windows - 1) * job.window.stride + job.window.span();
     const Index width = ceil_div(stretch + per_pack - 1, per_pack);
     const Index pitch = width * per_pack + (size == 2 ? 2 : 1);
-    if ((channels * pitch + channels / 16) * size > kSharedBytes) continue;
+    if ((channels * pitch + channels / 16) * size > bytes) continue;
+    job.bytes = bytes;
     job.channels = static_cast<int>(channels);
     job.windows = static_cast<int>(windows);
     job.width = static_cast<int>(width);
@@ -311,20 +317,20 @@ Job forward_job(const Call& call) {
   return job;
 }
 
-/// As many channels as fit, for all the windows that reach 128 positions.
-Job backward_job(const Call& call) {
+/// As many channels as fit, for all the windows that reach so many positions.
+Job backward_job(const Call& call, int bytes, int positions) {
   Job job{call.d_in.x, call.d_out.y, conv1d::window_of(call)};
   const Sizes& n = call.sizes;
   const Index size = size_of(call.dtype);
   const Index per_pack = 16 / size;
-  const Index windows = (kPositions + job.window.span() - 2) / job.window.stride + 1;
+  const Index windows = (positions + job.window.span() - 2) / job.window.stride + 1;
   // Neighbouring threads read up to `stride` neighbouring taps, and then go on to the next row.
   const Index unit = size == 2 ? 2 : 1;
   const Index skew = (std::min<Index>(job.window.stride / unit, 16) | 1) * unit;
   for (Index channels = 64; has_small_window(call) && channels > 0; channels /= 2) {
     const Index pitch = ceil_div(channels * n.W, per_pack) * per_pack + skew;
     const Index overrun = std::max<Index>(kGroup - channels, 0) * n.W;  // a group is read whole
-    if ((windows * pitch + overrun) * size > kSharedBytes) continue;
+    if ((windows * pitch + overrun) * size > bytes) continue;
     if (channels > kGroup && channels >= 2 * n.C) continue;
     View rows = job.columns;
     rows.rank = 3;
@@ -337,11 +343,28 @@ Job backward_job(const Call& call) {
     job.windows = static_cast<int>(windows);
     job.width = static_cast<int>(channels * n.W / (job.is_packed ? per_pack : 1));
     job.pitch = static_cast<int>(pitch);
+    job.bytes = bytes;
+    job.positions = positions;
     job.across = ceil_div(n.C, channels);
-    job.down = ceil_div(n.T, kPositions);
+    job.down = ceil_div(n.T, positions);
     break;
   }
   return job;
+}
+
+Job forward_job(const Call& call) {
+  const Job job = forward_job(call, kSmallTile);
+  return job.windows > 0 ? job : forward_job(call, kLargeTile);
+}
+
+/// Half the positions make room for twice the channels, which pays where a window's columns would
+/// otherwise be read in short runs.
+Job backward_job(const Call& call) {
+  const Job whole = backward_job(call, kSmallTile, kThreads);
+  const Job half = backward_job(call, kSmallTile, kThreads / 2);
+  const bool has_short_runs = whole.channels * call.sizes.W * size_of(call.dtype) < 256;
+  if (has_short_runs && half.channels > std::max(whole.channels, kGroup)) return half;
+  return whole.windows > 0 ? whole : backward_job(call, kLargeTile, kThreads);
 }
 
 /// Both passes are asked, so that a call which can go forward can also go back.
@@ -351,22 +374,42 @@ std::string refusal(const Call& call) {
               " and dilation ", call.settings.dilation, " do not fit in shared memory");
 }
 
+template <int kBytes, class Kernel, class... Arguments>
+void launch_tiles(const Context& context, Kernel kernel, Index blocks, Arguments... arguments) {
+#if defined(__NVCC__)
+  // Reads that are under way wait in the L1 cache, which has what shared memory leaves over. Left
+  // to itself the driver leaves so little that the memory's bandwidth goes unused.
+  constexpr int kPercentShared = 75;
+  if (!context.dry_run) {
+    check(cudaFuncSetAttribute(kernel, cudaFuncAttributePreferredSharedMemoryCarveout,
+                               kPercentShared),
+          "reserve shared memory");
+  }
+#endif
+  launch<Shared<kBytes>>(context, kernel, blocks, kThreads, arguments...);
+}
+
+template <int kBytes>
+void run_job(const Call& call, const Context& context, const Job& job) {
+  const Index blocks = call.sizes.B * job.across * job.down;
+  if (call.pass == Pass::forward) {
+    return with_bits_type(call.dtype, [&](auto bits) {
+      launch_tiles<kBytes>(context, copy_windows<decltype(bits), kBytes>, blocks, job);
+    });
+  }
+  const conv1d::Phases phases(job.window, call.sizes.T);
+  with_element_type(call.dtype, [&](auto element) {
+    launch_tiles<kBytes>(context, add_windows<decltype(element), kBytes>, blocks, job,
+                         static_cast<int>(phases.period), static_cast<int>(phases.skip));
+  });
+}
+
 void run(const Call& call, Context& context) {
   Job job = call.pass == Pass::forward ? forward_job(call) : backward_job(call);
   job.by_width = SmallDivider(job.width);
   job.by_stride = SmallDivider(job.window.stride);
   job.by_taps = SmallDivider(call.sizes.W);
-  const Index blocks = call.sizes.B * job.across * job.down;
-  if (call.pass == Pass::forward) {
-    return with_bits_type(call.dtype, [&](auto bits) {
-      launch<Shared>(context, copy_windows<decltype(bits)>, blocks, kThreads, job);
-    });
-  }
-  const conv1d::Phases phases(job.window, call.sizes.T);
-  with_element_type(call.dtype, [&](auto element) {
-    launch<Shared>(context, add_windows<decltype(element)>, blocks, kThreads, job,
-                   static_cast<int>(phases.period), static_cast<int>(phases.skip));
-  });
+  (job.bytes == kSmallTile ? run_job<kSmallTile> : run_job<kLargeTile>)(call, context, job);
 }
 
 const Registration registration(

@@ -171,6 +171,11 @@ def test_columns_are_in_the_documented_order(op, kernel):
     assert columns.tolist() == [[[[0, 2], [0, 6]], [[2, 4], [6, 8]]]]
 
 
+@each_kernel_of("im2col1d")
+def test_a_window_that_needs_the_large_tile(op, kernel):
+    windowed(op, B=1, C=5, T=1340, W=2, dilation=1200).assert_accurate(kernel)
+
+
 def test_a_window_too_wide_for_shared_memory_is_refused_by_name():
     problem = windowed("im2col1d", B=1, C=1, T=40_001, W=2, dilation=40_000)
     with pytest.raises(RuntimeError, match="do not fit in shared memory"):
