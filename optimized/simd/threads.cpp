@@ -168,10 +168,25 @@ class Pool {
   int helpers_ = 0;
 };
 
+thread_local const Team* borrowed_team = nullptr;
+bool is_forked_child = false;
+
+/// The whole team is called, because OpenMP ends the threads that a smaller one leaves out.
+void run_on(const Team& team, Job& job) {
+  std::atomic<int> seats_taken = 0;
+  auto work = [&] {
+    if (const int seat = seats_taken++; seat < job.seats) job.work(seat);
+  };
+  team.run([](void* function) { (*static_cast<decltype(work)*>(function))(); }, &work, 0, 0);
+}
+
 /// Never destroyed, since its threads outlive main. A forked child has none of those threads, and
 /// perhaps a locked mutex, so it gets a new pool.
 Pool* pool = [] {
-  pthread_atfork(nullptr, nullptr, [] { std::construct_at(pool); });
+  pthread_atfork(nullptr, nullptr, [] {
+    std::construct_at(pool);
+    is_forked_child = true;
+  });
   return new Pool;
 }();
 
@@ -233,6 +248,9 @@ void set_num_threads(std::optional<Index> count) {
   chosen_threads = static_cast<int>(count.value_or(0));
 }
 
+BorrowedTeam::BorrowedTeam(const Team* team) { borrowed_team = is_forked_child ? nullptr : team; }
+BorrowedTeam::~BorrowedTeam() { borrowed_team = nullptr; }
+
 int threads_for(double work) {
   const double worthwhile = work / kWorkPerThread;
   return worthwhile < 2 ? 1 : static_cast<int>(std::min<double>(worthwhile, num_threads()));
@@ -247,6 +265,8 @@ void parallel_for(int threads, Index count, Index scratch_bytes,
   Job job{task, count, scratch.reserve(seats * bytes_per_seat), bytes_per_seat, seats};
   if (seats == 1) {
     job.work(0);
+  } else if (borrowed_team != nullptr && borrowed_team->size() >= seats) {
+    run_on(*borrowed_team, job);
   } else {
     pool->run(job);
   }

@@ -17,6 +17,23 @@ int num_threads();
 /// Process-wide; std::nullopt restores the default. Throws ValueError outside 1 to kMostThreads.
 void set_num_threads(std::optional<Index> count);
 
+/// Somebody else's threads, as the GNU OpenMP interface offers them.
+struct Team {
+  int (*size)();
+  void (*run)(void (*work)(void*), void* argument, unsigned threads, unsigned flags);
+};
+
+/// While it lives, this thread's jobs go to `team` if that has threads enough. They spin for
+/// milliseconds after their owner's work, and the pool would have to compete with them. Null is no
+/// team, and a forked child uses none, since it has lost their threads.
+class BorrowedTeam {
+ public:
+  explicit BorrowedTeam(const Team* team);
+  ~BorrowedTeam();
+  BorrowedTeam(const BorrowedTeam&) = delete;
+  BorrowedTeam& operator=(const BorrowedTeam&) = delete;
+};
+
 /// How many threads are worth waking for about this many multiply-adds, or their like in time.
 int threads_for(double work);
 

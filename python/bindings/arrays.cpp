@@ -1,5 +1,6 @@
 #include "python/bindings/arrays.hpp"
 
+#include <dlfcn.h>
 #include <pybind11/gil_safe_call_once.h>
 #include <pybind11/numpy.h>
 #include <sys/mman.h>
@@ -168,6 +169,14 @@ class TorchArrays : public Arrays {
 
   void* stream(Device device) const override {
     return device == kHost ? nullptr : address(stream_(device));
+  }
+
+  /// torch loads its OpenMP library, if it has one, for all to see.
+  const simd::Team* team() const override {
+    static const simd::Team openmp{
+        reinterpret_cast<decltype(openmp.size)>(dlsym(RTLD_DEFAULT, "omp_get_max_threads")),
+        reinterpret_cast<decltype(openmp.run)>(dlsym(RTLD_DEFAULT, "GOMP_parallel"))};
+    return openmp.size != nullptr && openmp.run != nullptr ? &openmp : nullptr;
   }
 
  private:

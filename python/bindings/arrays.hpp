@@ -4,6 +4,7 @@
 
 #include <string_view>
 
+#include "optimized/simd/threads.hpp"
 #include "reference/core/call.hpp"
 
 namespace wkvlab::bindings {
@@ -31,6 +32,9 @@ class Arrays {
 
   /// The stream on which work for `device` belongs.
   virtual void* stream(Device device) const = 0;
+
+  /// The threads with which these arrays' library works on the host, if they can be borrowed.
+  virtual const simd::Team* team() const { return nullptr; }
 };
 
 const Arrays& numpy_arrays();

@@ -122,6 +122,7 @@ class BoundCall {
     Buffers buffers{.saved = saved};
     const py::object workspace = allocate_bytes(plan.workspace_bytes, buffers.workspace);
     void* stream = arrays_.stream(call.device);
+    const simd::BorrowedTeam team(arrays_.team());
     const WithoutGil release;
     wkvlab::run(call, plan, buffers, stream);
   }

@@ -194,6 +194,32 @@ assert call(256) == expected
 
 
 @linux_only
+def test_tensors_use_the_threads_of_torch_if_they_are_enough_and_not_after_fork():
+    pytest.importorskip("torch")
+    run_python("""
+import torch
+inputs = wkvlab.random_inputs("wkv7", dtype="float32", B=1, T=256, H=4, K=64)
+tensors = {name: torch.from_numpy(x) for name, x in inputs.items()}
+def threads_started_by_call(ours):
+    wkvlab.set_num_threads(ours)
+    before = len(os.listdir("/proc/self/task"))
+    assert wkvlab.wkv7(**tensors, decay="log")[0].numpy().tobytes() == expected
+    return len(os.listdir("/proc/self/task")) - before
+
+wkvlab.set_num_threads(1)
+expected = call(256)
+torch.set_num_threads(3)
+torch.ones(2**20).exp()
+assert [threads_started_by_call(ours) for ours in (3, 2, 4)] == [0, 0, 3]
+if (child := os.fork()) == 0:
+    signal.alarm(60)
+    assert threads_started_by_call(3) == 2
+    os._exit(0)
+assert os.waitpid(child, 0)[1] == 0
+""")
+
+
+@linux_only
 def test_the_default_follows_the_affinity():
     allowed = os.sched_getaffinity(0)
     assert wkvlab.get_num_threads() == len(allowed)
