@@ -1,6 +1,7 @@
 // The second rung: all steps are gated at once, in strips, and the same kernel writes the states.
 
 #include "optimized/channel_mix/gate.hpp"
+#include "optimized/gpu/bounds.hpp"
 #include "optimized/gpu/strips.hpp"
 
 namespace wkvlab::WKVLAB_TARGET::channel_mix {
@@ -36,7 +37,7 @@ struct Rows {
 };
 
 template <class Strip>
-__global__ void __launch_bounds__(kThreads, kResidentBlocks)
+__global__ void WKVLAB_LAUNCH_BOUNDS(kThreads, kResidentBlocks)
     forward(const Call call, const Shift shift, Index strips) {
   const Index ends = call.sizes.S * call.sizes.C;
   const Index n = thread_number();
@@ -62,7 +63,7 @@ __global__ void __launch_bounds__(kThreads, kResidentBlocks)
 }
 
 template <class Strip>
-__global__ void __launch_bounds__(kThreads, kResidentBlocks)
+__global__ void WKVLAB_LAUNCH_BOUNDS(kThreads, kResidentBlocks)
     backward(const Call call, Index strips) {
   if (thread_number() >= strips) return;
   const Strip strip = Strip::nth(call, thread_number());

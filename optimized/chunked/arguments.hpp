@@ -14,18 +14,8 @@
 #include <initializer_list>
 
 #include "optimized/gpu/backend.hpp"
+#include "optimized/gpu/bounds.hpp"
 #include "optimized/gpu/segments.hpp"
-
-// On NVIDIA, the first says how many blocks must fit a multiprocessor's registers, and the second
-// lets a kernel refer to its argument without copying it. HIP reads the one otherwise, and needs no
-// such promise as the other.
-#if defined(__CUDACC__) && !defined(__HIP__)
-#define WKVLAB_LAUNCH_BOUNDS(threads, blocks) __launch_bounds__(threads, blocks)
-#define WKVLAB_BY_VALUE __grid_constant__
-#else
-#define WKVLAB_LAUNCH_BOUNDS(threads, blocks) __launch_bounds__(threads)
-#define WKVLAB_BY_VALUE
-#endif
 
 namespace wkvlab::WKVLAB_TARGET::chunked {
 

@@ -9,6 +9,7 @@
 #include <string>
 
 #include "optimized/gpu/backend.hpp"
+#include "optimized/gpu/bounds.hpp"
 #include "optimized/registers/arrays.hpp"
 
 namespace wkvlab::WKVLAB_TARGET::step {
@@ -19,13 +20,8 @@ inline constexpr int kThreads = 128;
 inline constexpr int kRows = 8;
 
 /// For each multiprocessor. Left to itself, NVIDIA's compiler spills to fit in one block more.
-#if defined(WKVLAB_NVIDIA)
 template <class Sum>
 inline constexpr int kFewestBlocks = sizeof(Sum) == 4 ? 5 : 2;
-#else
-template <class Sum>
-inline constexpr int kFewestBlocks = 1;
-#endif
 
 template <class Op, class Sum>
 struct Arguments {
@@ -109,7 +105,7 @@ WKVLAB_DEVICE Pack<Sum, 4> stage(const Call& call, const Arguments<Op, Sum>& arg
 }
 
 template <class Op, class Sum>
-__global__ void __launch_bounds__(kThreads, kFewestBlocks<Sum>)
+__global__ void WKVLAB_LAUNCH_BOUNDS(kThreads, kFewestBlocks<Sum>)
     decode(const Call call, const Arguments<Op, Sum> arguments) {
   auto& token = block_shared<Token<Op, Sum>>();
   const Head head = nth_head(call, blockIdx.x / arguments.blocks_per_head);
