@@ -11,7 +11,9 @@
 namespace wkvlab::WKVLAB_TARGET {
 
 /// A view of rank 4 whose channels (its last axis) move in packs of up to four, as Sum.
-template <class Sum>
+///
+/// kWhole promises that it `is_whole`. A load then has no branches, whose ends would wait for it.
+template <class Sum, bool kWhole = false>
 class WideView {
  public:
   WideView() = default;
@@ -29,7 +31,7 @@ class WideView {
   WKVLAB_DEVICE int channels() const { return channels_; }
 
   /// Whether its rows are aligned packs of Sum; and if so, one of them.
-  WKVLAB_SHARED bool is_whole() const { return is_whole_; }
+  WKVLAB_SHARED bool is_whole() const { return kWhole || is_whole_; }
   WKVLAB_DEVICE Sum* whole(Index row) const { return reinterpret_cast<Sum*>(data_ + row); }
 
   /// Rows are named by their offset in bytes.
@@ -48,8 +50,8 @@ class WideView {
   WKVLAB_DEVICE Pack<Sum, N> start_load(Index row, int first, bool wanted = true) const {
     Pack<Sum, N> pack{};
     if (!wanted || first >= channels_) return pack;
+    if (is_whole()) return load_pack<N>(whole(row) + first);
     char* from = data_ + row + first * bytes_[3];
-    if (is_whole_) return load_pack<N>(reinterpret_cast<Sum*>(from));
     if constexpr (std::is_same_v<Sum, float>) {
       if (is_half_) {
         const auto pairs = load_pack<N / 2>(reinterpret_cast<float*>(from));
@@ -67,7 +69,7 @@ class WideView {
 
   template <int N>
   WKVLAB_DEVICE Pack<Sum, N> finish_load(const Pack<Sum, N>& loaded) const {
-    if constexpr (std::is_same_v<Sum, float>) {
+    if constexpr (std::is_same_v<Sum, float> && !kWhole) {
       if (is_half_) {
         return dtype_ == DType::bfloat16 ? widened<Bfloat16>(loaded) : widened<Float16>(loaded);
       }
@@ -79,8 +81,8 @@ class WideView {
   template <int N>
   WKVLAB_DEVICE void write(Index row, int first, Pack<Sum, N> pack) const {
     if (first >= channels_) return;
+    if (is_whole()) return store_pack(whole(row) + first, pack);
     char* to = data_ + row + first * bytes_[3];
-    if (is_whole_) return store_pack(reinterpret_cast<Sum*>(to), pack);
     WKVLAB_NO_UNROLL
     for (int c = first; c < first + N && c < channels_; ++c, to += bytes_[3]) {
       store(element(to), 0, shift(pack, 0));

@@ -4,6 +4,7 @@
 #include <array>
 #include <string>
 
+#include "optimized/gpu/copy.hpp"
 #include "optimized/gpu/head.hpp"
 #include "optimized/gpu/segments.hpp"
 #include "optimized/gpu/wide.hpp"
@@ -24,17 +25,21 @@ inline std::string refuse_large_heads(const Call& call) {
 enum KeyName : std::uint8_t { kR, kK, kW, kA, kB };
 
 /// The first kCount of those inputs, or their gradients. Usually they are all laid out alike, and
-/// then one offset serves them all.
-template <class Sum, int kCount>
+/// then one offset serves them all. kWhole promises that.
+template <class Sum, int kCount, bool kWhole = false>
 class Keys {
+  using Wide = WideView<Sum, kWhole>;
+
  public:
   explicit Keys(const Inputs& inputs) {
     const std::array views = {&inputs.r, &inputs.k, &inputs.w, &inputs.a, &inputs.b};
     for (int name = 0; name < kCount; ++name) {
-      of_[name] = WideView<Sum>(*views[name]);
+      of_[name] = Wide(*views[name]);
       alike_ &= of_[name].is_whole() && views[name]->strides == inputs.r.strides;
     }
   }
+
+  WKVLAB_SHARED bool are_alike() const { return kWhole || alike_; }
 
   /// Asks for N channels of step t of each input that is `needed(name)`.
   template <int N, class Needed>
@@ -47,15 +52,19 @@ class Keys {
       }
     };
     if (!wanted || first >= of_[kR].channels()) {
-      load_each([](const WideView<Sum>&) { return Pack<Sum, N>{}; });
-    } else if (alike_) {
+      load_each([](const Wide&) { return Pack<Sum, N>{}; });
+    } else if (are_alike()) {
       const Index row = of_[kR].step(head, t);
-      load_each([&](const WideView<Sum>& view) { return load_pack<N>(view.whole(row) + first); });
+      load_each([&](const Wide& view) { return load_pack<N>(view.whole(row) + first); });
     } else {
-      load_each([&](const WideView<Sum>& view) {
-        return view.template start_load<N>(view.step(head, t), first);
-      });
+      load_each(
+          [&](const Wide& view) { return view.template start_load<N>(view.step(head, t), first); });
     }
+  }
+
+  /// For keys that are alike.
+  WKVLAB_DEVICE void warm_cache(KeyName name, const Head& head, Index t, int first) const {
+    prefetch(of_[name].whole(of_[kR].step(head, t)) + first);
   }
 
   template <int N>
@@ -66,7 +75,7 @@ class Keys {
   template <int N>
   WKVLAB_DEVICE void write(const Head& head, Index t, int first, const Pack<Sum, N>* packs) const {
     if (first >= of_[kR].channels()) return;
-    if (alike_) {
+    if (are_alike()) {
       const Index row = of_[kR].step(head, t);
       WKVLAB_UNROLL
       for (int name = 0; name < kCount; ++name)
@@ -80,9 +89,24 @@ class Keys {
   }
 
  private:
-  WideView<Sum> of_[kCount];
+  Wide of_[kCount];
   bool alike_ = true;
 };
+
+/// An op, for the kernels that are compiled once more for the usual float32 call: one whose arrays
+/// are whole, and whose keys are alike.
+template <class Op>
+struct Whole : Op {};
+
+template <class Op>
+inline constexpr bool kIsWhole = false;
+template <class Op>
+inline constexpr bool kIsWhole<Whole<Op>> = true;
+
+template <class Op, class Sum>
+using KeysOf = Keys<Sum, Op::kKeys, kIsWhole<Op>>;
+template <class Op, class Sum>
+using ValuesOf = WideView<Sum, kIsWhole<Op>>;
 
 template <class Sum, int N>
 WKVLAB_DEVICE Pack<Sum, N> decay_factors(Decay form, const Pack<Sum, N>& w) {

@@ -55,7 +55,6 @@ WKVLAB_DEVICE Pack<Sum, N> sum_over_every(int stride, Pack<Sum, N> x) {
 /// Sums over rows or columns cover this patch alone: the caller adds up the threads' parts.
 template <class Sum, int kRows, int kColumns>
 struct Patch {
-  static constexpr int kHeight = kRows;
   using Key = Pack<Sum, kRows>;
   using Value = Pack<Sum, kColumns>;
 

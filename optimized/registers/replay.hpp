@@ -29,8 +29,8 @@ enum ValueName : std::uint8_t { kV, kDy, kZ, kDz };
 
 template <class Op, class Sum>
 struct ReplayArguments {
-  Keys<Sum, Op::kKeys> keys, d_keys;
-  WideView<Sum> v, dy;
+  KeysOf<Op, Sum> keys, d_keys;
+  ValuesOf<Op, Sum> v, dy;
   Trail<Sum> forward, backward;
   Sum* du_parts;  ///< [slots,H,K]
 };
@@ -41,7 +41,7 @@ struct ReplayTile {
 
   Pack<Sum, 4> values[Op::kEdits ? 4 : 2][kRun * kValuePacks];
   Key keys[Op::kKeys][kRun * kRowGroups];  ///< With λ in the place of w.
-  Key parts[Op::kRowSums][kRun][kReplayThreads];
+  Key parts[Op::kKeys][kRun][kReplayThreads];
   bool active[kSegment];
 };
 
@@ -115,24 +115,27 @@ class Replay {
     __syncthreads();
 
     // These two are indexed at run time, so they lie in the thread's own cached memory.
-    State starts[kRuns];
+    State starts[kRuns - 1];
     Sums earlier_columns[kRuns];
     const int runs = (steps_ + kRun - 1) / kRun;
     const int packs = Trail<Sum>::packs(call_.sizes);
     for (first_pack_ = 0; runs > 0 && first_pack_ < packs; first_pack_ += kValuePacks) {
+      if constexpr (kIsWhole<Op>) warm_cache();
       State dS = read_state(arguments_.backward);
-      note_starts(starts, runs);
+      State start = note_starts(starts, runs);
       WKVLAB_NO_UNROLL
       for (int run = runs - 1; run >= 0; --run) {
-        const State start = starts[run];
         const Moved moved = finish_loads<true>(run);
         __syncthreads();
         if (run > 0) start_loads<true>(run - 1);
         walk_back(start, dS);
+        if (run > 0) start = starts[run - 1];
         __syncthreads();
         Sums sums = add_parts();
+        if (!Op::kEdits)
+          sums.d_bonus = moved.d_bonus + (first_pack_ > 0 ? earlier_columns[run].d_bonus : 0);
         WKVLAB_UNROLL
-        for (int i = 0; i < Op::kRowSums; ++i) {
+        for (int i = 0; i < Op::kKeys; ++i) {
           if (first_pack_ > 0) sums.of[i] = sums.of[i] + earlier_columns[run].of[i];
         }
         if (first_pack_ + kValuePacks < packs) {
@@ -153,10 +156,12 @@ class Replay {
   using Four = Pack<Sum, 4>;
 
   struct Sums {
-    Key of[Op::kRowSums];
+    Key of[Op::kKeys];
+    Sum d_bonus;
   };
   struct Moved {
     Key r, k, w;
+    Sum d_bonus;  ///< wkv6's dy · v, over the columns in hand.
   };
 
   WKVLAB_DEVICE static int moved_step() { return thread_index() / kRowGroups; }
@@ -194,7 +199,7 @@ class Replay {
     arguments_.keys.start_loads(head_, t, moved_row(), active, coming_keys_,
                                 [](int name) { return is_needed<kForGradient>(name); });
     const int pack = first_pack_ + moved_group();
-    const auto start = [&](ValueName name, const WideView<Sum>& view, ValueName edit,
+    const auto start = [&](ValueName name, const ValuesOf<Op, Sum>& view, ValueName edit,
                            const Trail<Sum>& trail) {
       coming_values_[name] = view.template start_load<4>(view.step(head_, t), 4 * pack, active);
       coming_values_[edit] = {};
@@ -227,11 +232,30 @@ class Replay {
           static_cast<Sum>(call_.scale) * arguments_.dy.finish_load(coming_values_[kDy]);
       if constexpr (Op::kEdits) tile_.values[kDz][mine] = coming_values_[kDz];
     }
-    return {keys[kR], keys[kK], keys[kW]};
+    Sum d_bonus = 0;
+    if constexpr (kForGradient && !Op::kEdits)
+      d_bonus = sum_over_lanes(dot(tile_.values[kDy][mine], tile_.values[kV][mine]), kValuePacks);
+    return {keys[kR], keys[kK], keys[kW], d_bonus};
   }
 
-  /// Also starts the loads of the last run.
-  WKVLAB_DEVICE void note_starts(State* starts, int runs) {
+  /// The first play of S is too quick for loads that start only one run ahead. A thread asks for
+  /// one step's keys, and half of its values.
+  WKVLAB_DEVICE void warm_cache() const {
+    const int step = thread_index() / 2;
+    const int pack = first_pack_ + thread_index() % 2 * kValuePacks / 2;
+    if (step >= steps_ || pack >= Trail<Sum>::packs(call_.sizes)) return;
+    const Index t = first_ + step;
+    arguments_.keys.warm_cache(kK, head_, t, first_row_);
+    arguments_.keys.warm_cache(kW, head_, t, first_row_);
+    prefetch(arguments_.v.whole(arguments_.v.step(head_, t)) + 4 * pack);
+    if constexpr (Op::kEdits) {
+      arguments_.keys.warm_cache(kB, head_, t, first_row_);
+      prefetch(arguments_.forward.edit(call_.sizes, head_, t) + pack);
+    }
+  }
+
+  /// Returns the start of the last run, and starts its loads.
+  WKVLAB_DEVICE State note_starts(State* starts, int runs) {
     State S = read_state(arguments_.forward);
     if (runs > 1) start_loads<false>(0);
     WKVLAB_NO_UNROLL
@@ -244,8 +268,8 @@ class Replay {
       for (int t = 0; t < kRun; ++t) Op::replay(Step{tile_, t}, S);
       __syncthreads();
     }
-    starts[runs - 1] = S;
     start_loads<true>(runs - 1);
+    return S;
   }
 
   WKVLAB_DEVICE void walk_back(const State& start, State& dS) const {
@@ -267,20 +291,20 @@ class Replay {
       const int columns = i ^ (moved_group() / 2);  // so that lanes read different banks
       const int from = Step::thread_of(moved_group(), columns);
       WKVLAB_UNROLL
-      for (int sum = 0; sum < Op::kRowSums; ++sum) {
+      for (int sum = 0; sum < Op::kKeys; ++sum) {
         sums.of[sum] = sums.of[sum] + tile_.parts[sum][moved_step()][from];
       }
     }
     return sums;
   }
 
-  /// An op's first row sums are the gradients of its keys, with that of λ in the place of w.
+  /// An op's row sums are the gradients of its keys, with that of λ in the place of w.
   WKVLAB_DEVICE void write_gradients(int run, const Moved& moved, Sums sums) {
     const int t = run * kRun + moved_step();
     if (t >= steps_) return;
     Key* d = sums.of;
     d[kW] = d[kW] * tabulate<kRows>([&](int i) { return decay_slope(call_.decay, moved.w.at[i]); });
-    if constexpr (!Op::kEdits) Op::add_bonus_gradients(d, moved.r, moved.k, u_, du_);
+    if constexpr (!Op::kEdits) Op::add_bonus_gradients(d, sums.d_bonus, moved.r, moved.k, u_, du_);
     WKVLAB_UNROLL
     for (int name = 0; name < Op::kKeys; ++name) {
       if (!tile_.active[t]) d[name] = {};
@@ -325,13 +349,19 @@ __global__ void __launch_bounds__(kReplayThreads)
 template <class Op, class Sum>
 void replay(const Call& call, const Context& context, const Trail<Sum>& forward,
             const Trail<Sum>& backward, Sum* du_parts) {
-  const ReplayArguments<Op, Sum> arguments{.keys = Keys<Sum, Op::kKeys>(call.in),
-                                           .d_keys = Keys<Sum, Op::kKeys>(call.d_in),
-                                           .v = WideView<Sum>(call.in.v),
-                                           .dy = WideView<Sum>(call.d_out.y),
+  const ReplayArguments<Op, Sum> arguments{.keys = KeysOf<Op, Sum>(call.in),
+                                           .d_keys = KeysOf<Op, Sum>(call.d_in),
+                                           .v = ValuesOf<Op, Sum>(call.in.v),
+                                           .dy = ValuesOf<Op, Sum>(call.d_out.y),
                                            .forward = forward,
                                            .backward = backward,
                                            .du_parts = du_parts};
+  if constexpr (std::is_same_v<Sum, float> && !kIsWhole<Op>) {
+    if (arguments.keys.are_alike() && arguments.d_keys.are_alike() && arguments.v.is_whole() &&
+        arguments.dy.is_whole()) {
+      return replay<Whole<Op>>(call, context, forward, backward, du_parts);
+    }
+  }
   const Index heads = Segments{}.slots(call) * call.sizes.H;
   launch<ReplayTile<Op, Sum>>(context, replay_kernel<Op, Sum>,
                               heads * Replay<Op, Sum>::blocks_per_head(call.sizes), kReplayThreads,

@@ -2,7 +2,7 @@
 //
 //   sweep, sweep_back      one step of S or of dS, for sweep.hpp
 //   replay, replay_back    the same with z and dz known, for replay.hpp
-//   kKeys, kRowSums        how many of KeyName it reads, and how many sums replay_back hands in
+//   kKeys                  how many of KeyName it reads; replay_back hands in a row sum for each
 //   kEdits                 whether it has wkv7's z, rather than wkv6's bonus
 #pragma once
 

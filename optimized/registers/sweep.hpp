@@ -14,14 +14,17 @@ namespace wkvlab::WKVLAB_TARGET::registers {
 
 inline constexpr int kSweepThreads = 64;
 
+/// The sweep for whole arrays takes heads of up to this, so its shape is a constant.
+inline constexpr Index kUsualKeys = 64;
+
 template <class Op, class Sum>
 struct SweepArguments {
-  Keys<Sum, Op::kKeys> keys;
-  WideView<Sum> values;   ///< v, or dy
-  WideView<Sum> outputs;  ///< y, or dv
-  WideView<Sum> start;    ///< The initial state, or the gradient of the final one.
-  WideView<Sum> finish;   ///< The final state, or the gradient of the initial one.
-  Trail<Sum> trail;       ///< Null where no gradient is wanted.
+  KeysOf<Op, Sum> keys;
+  ValuesOf<Op, Sum> values;   ///< v, or dy
+  ValuesOf<Op, Sum> outputs;  ///< y, or dv
+  WideView<Sum> start;        ///< The initial state, or the gradient of the final one.
+  WideView<Sum> finish;       ///< The final state, or the gradient of the initial one.
+  Trail<Sum> trail;           ///< Null where no gradient is wanted.
 };
 
 /// How a block is laid over a head, in packs of four numbers. Every count is a power of two.
@@ -98,7 +101,7 @@ class Sweep {
   WKVLAB_DEVICE Sweep(const Call& call, const SweepArguments<Op, Sum>& arguments)
       : call_(call),
         arguments_(arguments),
-        shape_(call.sizes.K),
+        shape_(kIsWhole<Op> ? kUsualKeys : call.sizes.K),
         head_(nth_head(call, blockIdx.x / shape_.blocks_per_head(call.sizes.V))),
         first_value_pack_(static_cast<int>(blockIdx.x % shape_.blocks_per_head(call.sizes.V))
                           << shape_.log_value_packs()) {
@@ -165,7 +168,7 @@ class Sweep {
 
   WKVLAB_DEVICE void start_loads(Index first) {
     const int steps = steps_from(first);
-    const WideView<Sum>& values = arguments_.values;
+    const auto& values = arguments_.values;
     WKVLAB_UNROLL
     for (int round = 0; round < Tile::kRounds; ++round) {
       const Place key = key_place(round);
@@ -215,7 +218,7 @@ class Sweep {
 
   WKVLAB_DEVICE void write_outputs(Index first, int steps) const {
     const Tile& tile = block_shared<Tile>();
-    const WideView<Sum>& outputs = arguments_.outputs;
+    const auto& outputs = arguments_.outputs;
     WKVLAB_UNROLL
     for (int round = 0; round < Tile::kRounds; ++round) {
       const auto [step, channel] = value_place(round);
@@ -277,13 +280,19 @@ void sweep(const Call& call, const Context& context, const Trail<Sum>& trail) {
   using Wide = WideView<Sum>;
   constexpr bool kForward = kPass == Pass::forward;
   const SweepArguments<Op, Sum> arguments{
-      .keys = Keys<Sum, Op::kKeys>(call.in),
-      .values = Wide(kForward ? call.in.v : call.d_out.y),
-      .outputs = Wide(kForward ? call.out.y : call.d_in.v),
+      .keys = KeysOf<Op, Sum>(call.in),
+      .values = ValuesOf<Op, Sum>(kForward ? call.in.v : call.d_out.y),
+      .outputs = ValuesOf<Op, Sum>(kForward ? call.out.y : call.d_in.v),
       .start = Wide(kForward ? call.in.state : call.d_out.state),
       .finish = Wide(kForward ? call.out.state : call.d_in.state),
       .trail = trail};
   const Sizes& n = call.sizes;
+  if constexpr (std::is_same_v<Sum, float> && !kIsWhole<Op>) {
+    if (n.K <= kUsualKeys && arguments.keys.are_alike() && arguments.values.is_whole() &&
+        arguments.outputs.is_whole()) {
+      return sweep<Whole<Op>, Sum, kPass>(call, context, trail);
+    }
+  }
   launch<SweepTile<Op, Sum>>(context, sweep_kernel<Op, Sum, kPass>,
                              n.S * n.H * SweepShape(n.K).blocks_per_head(n.V), kSweepThreads, call,
                              arguments);

@@ -10,8 +10,6 @@ namespace {
 struct Wkv6 {
   static constexpr bool kEdits = false;
   static constexpr int kKeys = 3;
-  static constexpr int kBonus = 3;  // the gradient of the bonus is one more row sum
-  static constexpr int kRowSums = 4;
 
   template <class Step, class State>
   WKVLAB_DEVICE static auto read_and_write(const Step& x, State& S, KeyName reader,
@@ -44,23 +42,21 @@ struct Wkv6 {
   template <class Step, class State>
   WKVLAB_DEVICE static void replay_back(const Step& x, const State& before, const State& /*after*/,
                                         State& dS) {
-    const auto v = x.value(kV);
     const auto dy = x.value(kDy);
     x.add(kR, before.times(dy));
-    x.add(kK, dS.times(v));
+    x.add(kK, dS.times(x.value(kV)));
     x.add(kW, dS.row_dots(before));
-    x.add(kBonus, tabulate<State::kHeight>([&](int) { return dot(dy, v); }));
     dS.decay(x.lambda());
     dS.write(x.key(kR), dy);
   }
 
   /// bonus = Σ r ⊙ u ⊙ k. `d` holds a step's finished row sums.
-  template <class Key>
-  WKVLAB_DEVICE static void add_bonus_gradients(Key* d, const Key& r, const Key& k, const Key& u,
-                                                Key& du) {
-    d[kR] = d[kR] + d[kBonus] * u * k;
-    d[kK] = d[kK] + d[kBonus] * u * r;
-    du = du + d[kBonus] * r * k;
+  template <class Key, class Sum>
+  WKVLAB_DEVICE static void add_bonus_gradients(Key* d, Sum d_bonus, const Key& r, const Key& k,
+                                                const Key& u, Key& du) {
+    d[kR] = d[kR] + d_bonus * u * k;
+    d[kK] = d[kK] + d_bonus * u * r;
+    du = du + d_bonus * r * k;
   }
 };
 

@@ -10,7 +10,6 @@ namespace {
 struct Wkv7 {
   static constexpr bool kEdits = true;
   static constexpr int kKeys = 5;
-  static constexpr int kRowSums = 5;
 
   /// Returns a part of y.
   template <class Step, class State>
