@@ -1,13 +1,13 @@
 // The split rung of wkv6 and wkv7: when there are too few heads to fill the GPU, cut time as well.
 //
-// A span of steps acts on the state as an affine map, S ↦ M S + N. So:
+// A span of steps acts on the state as an affine map, S ↦ M S + E. So:
 //
-//   1. Sweep all spans side by side, from a zero state to find N, and from the identity to find M.
+//   1. Sweep all spans side by side, from a zero state to find E, and from the identity to find M.
 //      For wkv6, M is diagonal: the product of the span's decays.
 //   2. Compose the maps in order, which gives the state at the start of each span.
 //   3. Sweep all spans side by side again, from those states.
 //
-// In reversed time the map is Mᵀ with another N, so the backward pass keeps M.
+// In reversed time the map is Mᵀ with another E, so the backward pass keeps M.
 
 #include <algorithm>
 #include <cmath>
@@ -22,7 +22,7 @@ struct Composition {
   Segments spans;
   bool reversed, is_diagonal;
   View M;               ///< [spans,H,K,K], or [spans,H,K] if diagonal.
-  View N, starts;       ///< [spans,H,K,V]
+  View E, starts;       ///< [spans,H,K,V]
   View initial, final;  ///< Of whole sequences.
 };
 
@@ -30,8 +30,37 @@ constexpr int kThreads = 256;
 constexpr int kColumns = 4;  ///< Of the state, for each block: its columns are independent.
 
 struct States {
-  float at[2][kLargestHead][kColumns];
+  Pack<float, kColumns> rows[2][kLargestHead];
 };
+
+/// One element of M S. The lanes of a row of the state each take every fourth column of M, for all
+/// of the block's columns, and then exchange their sums.
+WKVLAB_DEVICE float row_times_state(const float* row, Index stride,
+                                    const Pack<float, kColumns>* state, int K) {
+  constexpr int kInFlight = 16;
+  const int local = thread_index() % kColumns;
+  float sums[kColumns] = {};
+  for (int first = local; first < K; first += kInFlight * kColumns) {
+    float factors[kInFlight];  // loaded without a branch, which would make each wait for the last
+    WKVLAB_UNROLL
+    for (int n = 0; n < kInFlight; ++n)
+      factors[n] = row[std::min(first + n * kColumns, K - 1) * stride];
+    WKVLAB_UNROLL
+    for (int n = 0; n < kInFlight; ++n) {
+      const int key = first + n * kColumns;
+      const Pack<float, kColumns> x = state[std::min(key, K - 1)];
+      WKVLAB_UNROLL
+      for (int j = 0; j < kColumns; ++j) sums[j] += key < K ? factors[n] * x.at[j] : 0;
+    }
+  }
+  float mine = 0;
+  WKVLAB_UNROLL
+  for (int j = 0; j < kColumns; ++j) {
+    const float sum = sum_over_lanes(sums[j], kColumns);
+    if (j == local) mine = sum;
+  }
+  return mine;
+}
 
 __global__ void __launch_bounds__(kThreads) compose_spans(WKVLAB_BY_VALUE const Composition job) {
   auto& states = block_shared<States>();
@@ -49,7 +78,7 @@ __global__ void __launch_bounds__(kThreads) compose_spans(WKVLAB_BY_VALUE const 
 
   for_own_keys([&](int key) {
     const Index row = job.reversed ? sequence.index : sequence.initial_row;
-    float& x = states.at[0][key][local];
+    float& x = states.rows[0][key].at[local];
     if (sequence.poisoned && !job.reversed) {
       x = kNaN<float>;
     } else {
@@ -60,31 +89,26 @@ __global__ void __launch_bounds__(kThreads) compose_spans(WKVLAB_BY_VALUE const 
   const Index count = ceil_div(sequence.length, job.spans.length);
   for (Index i = 0; i < count; ++i) {
     const Index span = job.spans.first_slot(call, sequence) + (job.reversed ? count - 1 - i : i);
-    const auto& before = states.at[i % 2];
+    const auto& before = states.rows[i % 2];
     __syncthreads();
-    for_own_keys([&](int key) {
-      const float* m = job.M.as<float>() + job.M.offset(span, head, key);
-      float sum = job.N.as<float>()[job.N.offset(span, head, key, column)];
-      if (job.is_diagonal) {
-        sum += *m * before[key][local];
-      } else {
-        for (int j = 0; j < K; j += 16) {  // sixteen loads in flight
-          WKVLAB_UNROLL
-          for (int n = j; n < j + 16; ++n) {
-            const float factor = n < K ? m[n * job.M.strides[3]] : 0;
-            sum += factor * (n < K ? before[n][local] : 0);
-          }
-        }
-      }
-      job.starts.as<float>()[job.starts.offset(span, head, key, column)] = before[key][local];
-      states.at[(i + 1) % 2][key][local] = sum;
-    });
+    for (int first = 0; first < K; first += kThreads / kColumns) {
+      const int key = first + thread_index() / kColumns;
+      const bool exists = key < K && column < call.sizes.V;
+      const float* m = job.M.as<float>() + job.M.offset(span, head, std::min(key, K - 1));
+      float sum = exists ? job.E.as<float>()[job.E.offset(span, head, key, column)] : 0;
+      if (!job.is_diagonal) sum += row_times_state(m, job.M.strides[3], before, K);
+      if (!exists) continue;
+      if (job.is_diagonal) sum += *m * before[key].at[local];
+      job.starts.as<float>()[job.starts.offset(span, head, key, column)] = before[key].at[local];
+      states.rows[(i + 1) % 2][key].at[local] = sum;
+    }
   }
 
   const Index row = job.reversed ? sequence.index : sequence.final_row;
   if (!job.final || row < 0) return;
   for_own_keys([&](int key) {
-    store(job.final, job.final.offset(row, head, key, column), states.at[count % 2][key][local]);
+    store(job.final, job.final.offset(row, head, key, column),
+          states.rows[count % 2][key].at[local]);
   });
 }
 
@@ -119,11 +143,11 @@ void run_spans(Context& context, const Sweep& whole) {
         dense_view(nullptr, DType::float32, {job.spans.slots(call), n.H, n.K, columns}));
   };
 
-  // For wkv7, one forward sweep finds [N | M], as a state with K more columns.
+  // For wkv7, one forward sweep finds [E | M], as a state with K more columns.
   Arena& lasting = call.saving ? context.saved : context.workspace;
   const View maps = take(lasting, is_diagonal ? 1 : n.V + n.K);
   const bool finds_both = !is_diagonal && !whole.reversed;
-  job.N = finds_both ? maps : take(context.workspace, n.V);
+  job.E = finds_both ? maps : take(context.workspace, n.V);
   job.M = maps;
   if (!is_diagonal && maps.data != nullptr) job.M.data = maps.as<float>() + n.V;
   if (!is_diagonal && whole.reversed) std::swap(job.M.strides[2], job.M.strides[3]);
@@ -136,8 +160,8 @@ void run_spans(Context& context, const Sweep& whole) {
                 .keys = whole.keys,
                 .values = whole.values,
                 .spans = job.spans,
-                .final = job.N,
-                .columns = job.N.shape[3],
+                .final = job.E,
+                .columns = job.E.shape[3],
                 .identity_column = finds_both ? n.V : -1,
                 .span_decays = is_diagonal && !whole.reversed ? maps.as<float>() : nullptr});
   launch<States>(context, compose_spans, n.S * n.H * ceil_div(n.V, kColumns), kThreads, job);
