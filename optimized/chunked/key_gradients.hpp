@@ -6,11 +6,14 @@
 //   1. Each thread decays its readers to the start of its chunk, and its writers to the end.
 //   2. Each wave brings S from the segment's start, and dS from its end, to its own chunk, and
 //      takes all the sums over V on the matrix cores.
-//   3. Each thread finishes its channel (channel_gradients.hpp).
+//   3. Each thread finishes its channel: at any decay (channel_gradients.hpp), or with more help
+//      from the matrix cores if the block's decays are all mild (mild_gradients.hpp).
 #pragma once
 
 #include "optimized/chunked/channel_gradients.hpp"
+#include "optimized/chunked/mild_gradients.hpp"
 #include "optimized/chunked/scores.hpp"
+#include "optimized/chunked/usual.hpp"
 
 namespace wkvlab::WKVLAB_TARGET::chunked {
 
@@ -25,11 +28,13 @@ class GradientBlock {
   static constexpr int kSlice = kCopiesInBackground || !std::is_same_v<T, float> ? 64 : 16;
   /// RDNA has no registers to spare for the next checkpoints.
   static constexpr bool kReadsAhead = kCopiesInBackground || kWaveSize == 64;
+  static constexpr bool kTriesMild = kDelta && kStaged<T>;
 
   struct Operands {
     SharedValues<T, kChunks * kTile, kSlice> values[2 * N];
     SharedMatrix<T, kChannels, 2 * N * kTile> keys[kChunks];
     float decay[kChunks][kChannels];
+    Pack<std::uint8_t, kChunks> steep_channels;  ///< How many of each chunk's are not mild.
   };
 
   /// ValueSums, while they are still being added up in registers.
@@ -47,6 +52,7 @@ class GradientBlock {
     union {
       Operands operands;
       ValueSums<kDelta> sums[kChunks];
+      std::conditional_t<kTriesMild, MildSums, char> mild_sums[kChunks];
     };
     KeySource<kDelta, T, kChannels> keys[kChunks];
   };
@@ -77,8 +83,9 @@ class GradientBlock {
       finish_copies();
       sync_wave();
       prepare_channel(chunk);
-      sum_over_values(chunk, kept);
-      du = finish_channel(chunk);
+      Sums sums[kChunksPerWave] = {};
+      sum_over_values(chunk, kept, sums);
+      du = finish(chunk, sums);
     }
     if constexpr (!kDelta) write_du(du);
   }
@@ -167,6 +174,10 @@ class GradientBlock {
     for (int i = 0; i < 2 * N; ++i)
       put_steps(shared_.operands.keys[own_chunk()], own_column(), i, x[i]);
     shared_.operands.decay[own_chunk()][own_column()] = from_start;
+    if constexpr (kTriesMild) {
+      const int steep = sum_over_lanes(is_mild(lambda, from_start) ? 0 : 1, kChannels);
+      if (own_column() == 0) shared_.operands.steep_channels.at[own_chunk()] = steep;
+    }
   }
 
   /// Carries S or dS across one chunk. S is written by the writers and dS by the readers: the
@@ -259,9 +270,8 @@ class GradientBlock {
   }
 
   /// Step 2.
-  WKVLAB_DEVICE void sum_over_values(const Chunk& chunk, Kept& kept) {
+  WKVLAB_DEVICE void sum_over_values(const Chunk& chunk, Kept& kept, Sums (&sums)[kChunksPerWave]) {
     const auto V = static_cast<int>(call_.sizes.V);
-    Sums sums[kChunksPerWave] = {};
     const auto add_slice = [&] {
       WKVLAB_UNROLL
       for (int i = 0; i < kChunksPerWave; ++i) add_values(wave_ * kChunksPerWave + i, sums[i]);
@@ -279,6 +289,7 @@ class GradientBlock {
       if (!kSecondPass) add_slice();
     }
     if constexpr (kSecondPass) {
+      if (V <= kSlice) return add_slice();  // apart from the loop, whose fetches spill registers
       WKVLAB_NO_UNROLL
       for (int slice = 0;; slice += kSlice) {
         add_slice();
@@ -286,22 +297,38 @@ class GradientBlock {
         refetch_values(chunk, slice);
       }
     }
+  }
+
+  /// Step 3. Returns the channel's share of du.
+  WKVLAB_DEVICE float finish(const Chunk& chunk, Sums (&sums)[kChunksPerWave]) {
+    if constexpr (kTriesMild) {
+      if (bits_as<std::uint32_t>(shared_.operands.steep_channels) == 0) {
+        finish_mild_channel(chunk, sums[0]);
+        return 0;
+      }
+    }
     __syncthreads();  // the sums take the operands' place
     WKVLAB_UNROLL
     for (int i = 0; i < kChunksPerWave; ++i)
       publish(sums[i], shared_.sums[wave_ * kChunksPerWave + i]);
     sync_wave();
+    return finish_channel(chunk);
+  }
+
+  template <class Matrix>
+  static WKVLAB_DEVICE void publish_states(Sums& sums, Matrix (&with_state)[2 * N],
+                                           float* of_states) {
+    WKVLAB_UNROLL
+    for (int c = 0; c < kKeyTiles; ++c, of_states += kTile) {
+      WKVLAB_UNROLL
+      for (int i = 0; i < 2 * N; ++i) with_state[i].put_tile(0, c, sums.with_state[i][c]);
+      sums.of_states[c].for_each(
+          [&](float x, int row, int column) { store_if(row == column, of_states + row, x); });
+    }
   }
 
   static WKVLAB_DEVICE void publish(Sums& sums, ValueSums<kDelta>& to) {
-    WKVLAB_UNROLL
-    for (int c = 0; c < kKeyTiles; ++c) {
-      WKVLAB_UNROLL
-      for (int i = 0; i < 2 * N; ++i) to.with_state[i].put_tile(0, c, sums.with_state[i][c]);
-      sums.of_states[c].for_each([&](float x, int row, int column) {
-        store_if(row == column, &to.of_states[c * kTile + row], x);
-      });
-    }
+    publish_states(sums, to.with_state, to.of_states);
     WKVLAB_UNROLL
     for (int e = 0; e < arch::kElements; ++e) {
       Pack<float, N * N> dots;
@@ -311,7 +338,35 @@ class GradientBlock {
     }
   }
 
-  /// Step 3. Returns the channel's share of du.
+  WKVLAB_DEVICE void finish_mild_channel(const Chunk& chunk, Sums& sums) {
+    auto& decayed = shared_.operands.keys[own_chunk()];
+    const float* decay = shared_.operands.decay[own_chunk()];
+    Tile within[N][kKeyTiles] = {};
+    sum_over_pairs(decayed, decay, sums.with_values, sums.with_state, within);
+    const RoundedKeys rounded(decayed, own_column());
+    const float product = decay[own_column()];
+    __syncthreads();  // the sums take the operands' place
+
+    MildSums& mild = shared_.mild_sums[own_chunk()];
+    publish_states(sums, mild.of_keys, mild.of_states);
+    WKVLAB_UNROLL
+    for (int i = 0; i < N * kKeyTiles; ++i)
+      mild.within[i / kKeyTiles].put_tile(i % kKeyTiles, 0, within[i / kKeyTiles][i % kKeyTiles]);
+    sync_wave();
+
+    Steps lambda;
+    Steps dw;
+    read_keys(chunk, 2 * N, lambda);
+    to_decay(call_.decay, chunk.active, lambda);
+    mild_gradients(mild, rounded, own_column(), lambda, product, dw, [&](int i, int t, float x) {
+      assign(keys().activations[i][t][own_column()], x * (i == 0 ? scale() : 1));
+    });
+    Steps w;
+    read_keys(chunk, 2 * N, w);
+    through_log_decay(call_.decay, w, dw);
+    write_gradients(chunk, dw);
+  }
+
   WKVLAB_DEVICE float finish_channel(const Chunk& chunk) {
     const int channel = own_channel();
     float u = 0;
@@ -351,14 +406,19 @@ class GradientBlock {
     Steps w;
     read_keys(chunk, 2 * N, w);
     through_decay(call_.decay, w, g.lambda, g.d_lambda);
+    write_gradients(chunk, g.d_lambda);
+    return du;
+  }
+
+  /// Writes dw, and sends on the gradients that wait in the stage.
+  WKVLAB_DEVICE void write_gradients(const Chunk& chunk, const Steps& dw) {
     // wkv5 wants a float32 dw of a 16-bit w, and that covers other lanes' w in the stage.
     if constexpr (kStaged<T>) sync_wave();
-    keys().write(pass_.gradients, 2 * N, chunk, channel, g.d_lambda);
+    keys().write(pass_.gradients, 2 * N, chunk, own_channel(), dw);
     if constexpr (kStaged<T>) {
       sync_wave();
       keys().flush_gradients(pass_.gradients, chunk, first_channel_, own_column());
     }
-    return du;
   }
 
   WKVLAB_DEVICE void write_du(float du) {
@@ -379,13 +439,10 @@ class GradientBlock {
   int first_channel_, key_tiles_;
 };
 
-template <bool kDelta, class T>
+template <bool kDelta, class T, bool kUsual>
 __global__ void WKVLAB_LAUNCH_BOUNDS(kGradientThreads, kStaged<T> ? (kDelta ? 3 : 4) : 1)
     chunked_key_gradients(WKVLAB_BY_VALUE const KeyGradients pass) {
-  if constexpr (arch::kHasMatrixCores) {
-    using Block = GradientBlock<kDelta, T>;
-    Block(pass, block_shared<typename Block::Shared>()).run();
-  }
+  run_block<GradientBlock<kDelta, T>, kUsual>(pass);
 }
 
 template <bool kDelta>
@@ -393,8 +450,12 @@ void launch_key_gradients(const Context& context, const KeyGradients& pass) {
   const Sizes& n = pass.call.sizes;
   const Index blocks = Segments{}.slots(pass.call) * n.H * ceil_div(n.K, kChannels);
   const auto launch_with = [&]<class T>(T) {
-    launch<typename GradientBlock<kDelta, T>::Shared>(context, chunked_key_gradients<kDelta, T>,
-                                                      blocks, kGradientThreads, pass);
+    auto kernel = chunked_key_gradients<kDelta, T, false>;
+    if constexpr (kStaged<T>) {
+      if (is_usual(pass)) kernel = chunked_key_gradients<kDelta, T, true>;
+    }
+    launch<typename GradientBlock<kDelta, T>::Shared>(context, kernel, blocks, kGradientThreads,
+                                                      pass);
   };
   if (pass.precise) {
     launch_with(float{});

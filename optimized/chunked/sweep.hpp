@@ -15,6 +15,7 @@ namespace wkvlab::WKVLAB_TARGET::chunked {
 /// T is the operands' precision. Heads are padded with zeros to K, and cut into slices of V.
 template <bool kDelta, class T, int K, int V>
 class SweepBlock {
+ protected:
   static constexpr int N = kPairs<kDelta>;
   static constexpr int kWaves = K / kWaveSize;
   static constexpr int kSlabs = V / kTile / kWaves;
@@ -54,11 +55,8 @@ class SweepBlock {
 
   WKVLAB_DEVICE void run() {
     if (is_split() && span_.steps <= 0) return;
-    const int chunks = static_cast<int>(ceil_div(span_.steps, kTile));
-    float bonus = 0;
-    if (!kDelta && thread_index() < call_.sizes.K) {
-      bonus = load<float>(call_.in.u, call_.in.u.offset(head_, thread_index()));
-    }
+    const int chunks = count_chunks();
+    const float bonus = own_bonus();
     Chunk chunk = nth_chunk(0, chunks);
     if (!kTakeTurns && chunks > 0) start_fetch(chunk);
     shared_.scores.clear(thread_index(), K);
@@ -73,7 +71,9 @@ class SweepBlock {
       Operand<T> values[kSlabs];
       if (!kTakeTurns) read_values(values);
       Channel<kDelta> channel;
+      read_channel(chunk, channel);
       prepare_channel(chunk, bonus, channel);
+      put_decayed(channel);
       span_decay *= channel.decay[0];
       __syncthreads();
 
@@ -82,10 +82,11 @@ class SweepBlock {
       advance(chunk, channel, values);
       chunk = next;
     }
-    end_state(span_decay);
+    end_state();
+    put_span_decay(span_decay);
   }
 
- private:
+ protected:
   WKVLAB_DEVICE bool is_split() const { return sweep_.spans.length > 0; }
   /// Whether the rows of the initial and final states are those that state_map and inplace choose.
   WKVLAB_DEVICE bool uses_pool() const { return !is_split() && !sweep_.reversed; }
@@ -94,6 +95,13 @@ class SweepBlock {
   WKVLAB_DEVICE bool reads() const { return kDelta || has_outputs(); }
   WKVLAB_DEVICE Operands& operands(int set) { return shared_.operands[kTakeTurns ? 0 : set]; }
   WKVLAB_DEVICE Transfer<kSlabs>& transfer() { return shared_.transfers[wave_]; }
+
+  WKVLAB_DEVICE int count_chunks() const { return static_cast<int>(ceil_div(span_.steps, kTile)); }
+
+  WKVLAB_DEVICE float own_bonus() const {
+    if (kDelta || thread_index() >= call_.sizes.K) return 0;
+    return load<float>(call_.in.u, call_.in.u.offset(head_, thread_index()));
+  }
 
   WKVLAB_DEVICE Index first_step(int i, int chunks) const {
     return span_.first + Index{sweep_.reversed ? chunks - 1 - i : i} * kTile;
@@ -117,10 +125,13 @@ class SweepBlock {
     }
   }
 
-  WKVLAB_DEVICE void end_state(float span_decay) {
+  WKVLAB_DEVICE void end_state() {
     const Index row = uses_pool() ? span_.sequence.final_row : row_;
     if (sweep_.final.view && row >= 0)
       state_.write(transfer(), sweep_.final, row, head_, wave_column_);
+  }
+
+  WKVLAB_DEVICE void put_span_decay(float span_decay) {
     const Sizes& n = call_.sizes;
     if (!kDelta && sweep_.span_decays != nullptr && block_column_ == 0 && thread_index() < n.K) {
       sweep_.span_decays[(row_ * n.H + head_) * n.K + thread_index()] = span_decay;
@@ -138,11 +149,20 @@ class SweepBlock {
     state_.template keep<T>(sweep_.checkpoints, call_.sizes, slot, head_, wave_column_);
   }
 
-  WKVLAB_DEVICE void start_fetch(const Chunk& chunk) {
+  /// Each by K threads together.
+  WKVLAB_DEVICE void fetch_keys(const Chunk& chunk, int thread) {
     if constexpr (kStaged<T>)
-      shared_.keys.start_fetch(sweep_.keys, chunk, 0, thread_index(), !has_outputs());
-    fetch<T, V, K, true>(chunk.rows(sweep_.values, block_column_), chunk.active, pinned_thread(),
+      shared_.keys.start_fetch(sweep_.keys, chunk, 0, thread, !has_outputs());
+  }
+
+  WKVLAB_DEVICE void fetch_values(const Chunk& chunk, int thread) {
+    fetch<T, V, K, true>(chunk.rows(sweep_.values, block_column_), chunk.active, thread,
                          [&](int row, int column) -> T& { return shared_.values(row, column); });
+  }
+
+  WKVLAB_DEVICE void start_fetch(const Chunk& chunk) {
+    fetch_keys(chunk, thread_index());
+    fetch_values(chunk, pinned_thread());
   }
 
   WKVLAB_DEVICE void read_values(Operand<T> (&values)[kSlabs]) {
@@ -167,12 +187,16 @@ class SweepBlock {
     __syncthreads();
   }
 
-  /// Step 1.
-  WKVLAB_DEVICE void prepare_channel(const Chunk& chunk, float bonus, Channel<kDelta>& channel) {
+  WKVLAB_DEVICE void read_channel(const Chunk& chunk, Channel<kDelta>& channel) {
     const int c = pinned_thread();
     WKVLAB_UNROLL
     for (int i = 0; i < 2 * N; ++i) shared_.keys.read(sweep_.keys, i, chunk, c, channel.keys[i]);
     shared_.keys.read(sweep_.keys, 2 * N, chunk, c, channel.decay);
+  }
+
+  /// Step 1.
+  WKVLAB_DEVICE void prepare_channel(const Chunk& chunk, float bonus, Channel<kDelta>& channel) {
+    const int c = pinned_thread();
     to_decay(call_.decay, chunk.active, channel.decay);
     pin(channel.keys);
 
@@ -206,9 +230,12 @@ class SweepBlock {
       channel.climb(1 << level);
       pin(channel.keys);
     }
+  }
+
+  WKVLAB_DEVICE void put_decayed(const Channel<kDelta>& channel) {
     put_keys(channel, kReaders);
     if (!kTakeTurns) put_keys(channel, kWriters);
-    shared_.decay[c] = channel.decay[0];
+    shared_.decay[pinned_thread()] = channel.decay[0];
   }
 
   WKVLAB_DEVICE void put_keys(const Channel<kDelta>& channel, int set) {
@@ -251,7 +278,12 @@ class SweepBlock {
       read_values(values);
       __syncthreads();
     }
+    finish_chunk(chunk, seen, values);
+  }
 
+  /// The rest of step 3, once the state has been read.
+  WKVLAB_DEVICE void finish_chunk(const Chunk& chunk, Tile (&seen)[N][kSlabs],
+                                  const Operand<T> (&values)[kSlabs]) {
     Operand<T> written[N][kSlabs];  // by each writer: v, and z
     WKVLAB_UNROLL
     for (int slab = 0; slab < kSlabs; ++slab) written[0][slab] = values[slab];
@@ -332,40 +364,11 @@ class SweepBlock {
   const Sweep& sweep_;
   const Call& call_;
   Shared& shared_;
-  const int wave_ = uniform_wave_index();
+  const int wave_ = uniform_wave_index() % kWaves;
   Segment span_;
   Index head_, row_;
   int block_column_, wave_column_;
   WaveState<K, kSlabs> state_;
 };
-
-template <bool kDelta, class T, int K, int V>
-__global__ void __launch_bounds__(K) chunked_sweep(WKVLAB_BY_VALUE const Sweep sweep) {
-  if constexpr (arch::kHasMatrixCores) {
-    using Block = SweepBlock<kDelta, T, K, V>;
-    Block(sweep, block_shared<typename Block::Shared>()).run();
-  }
-}
-
-template <bool kDelta, class T, int K, int V>
-void launch_sweep_of_size(const Context& context, const Sweep& sweep) {
-  const Call& call = sweep.call;
-  const Index rows = sweep.spans.length > 0 ? sweep.spans.slots(call) : call.sizes.S;
-  launch<typename SweepBlock<kDelta, T, K, V>::Shared>(
-      context, chunked_sweep<kDelta, T, K, V>, rows * call.sizes.H * ceil_div(sweep.columns, V), K,
-      sweep);
-}
-
-template <bool kDelta>
-void launch_sweep(const Context& context, const Sweep& sweep) {
-  const Index K = sweep.call.sizes.K;
-  if (!sweep.precise) {
-    if (K <= 64) return launch_sweep_of_size<kDelta, Bfloat16, 64, 64>(context, sweep);
-    return launch_sweep_of_size<kDelta, Bfloat16, 128, 128>(context, sweep);
-  }
-  if (K <= 64) return launch_sweep_of_size<kDelta, float, 64, 64>(context, sweep);
-  if (K <= 128) return launch_sweep_of_size<kDelta, float, 128, 64>(context, sweep);
-  launch_sweep_of_size<kDelta, float, kLargestHead, 128>(context, sweep);
-}
 
 }  // namespace wkvlab::WKVLAB_TARGET::chunked

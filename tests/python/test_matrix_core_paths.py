@@ -77,3 +77,31 @@ def test_one_value_channel_is_too_few_for_the_fastest_path(subject):
     for seed in range(8):
         inputs = subject.inputs(B=1, T=64, H=1, K=32, V=1, seed=seed)
         subject.assert_accurate(inputs, mask=np.arange(64)[None] < 4)
+
+
+@pytest.mark.parametrize("decay", ["factor", "log", "raw"])
+@pytest.mark.parametrize("bits", [9.9, 10.1, 24])
+def test_dw_on_both_sides_of_the_limit_of_mild_decay(subject, decay, bits):
+    """Sequences of three steps are mild as long as each factor is."""
+    inputs = subject.inputs(B=22, T=3, H=1, K=32)
+    w = {"factor": 2**-bits, "log": -bits * np.log(2), "raw": np.log(bits * np.log(2))}[decay]
+    inputs["w"][...] = w
+    subject.assert_accurate({**inputs, "state": None}, decay=decay)
+
+
+@pytest.mark.parametrize("bits", [2.4, 2.6, 9])
+@pytest.mark.parametrize("size", [1e-18, 1e18])
+def test_mild_steps_whose_product_is_tiny_leave_gradients_their_range(subject, bits, size):
+    inputs = subject.inputs(**SIZES, decay="factor")
+    inputs["w"][...] = 2**-bits
+    cotangents = [(size * x.astype(float)).astype(x.dtype) for x in subject.cotangents(inputs)]
+    subject.assert_accurate(inputs, cotangents, decay="factor")
+
+
+def test_one_steep_step_in_any_chunk_of_a_segment(subject):
+    inputs = subject.inputs(B=4, T=64, H=1, K=32, decay="factor")
+    steep = np.arange(4), 16 * np.arange(4) + 5, 0, 9 * np.arange(4)
+    inputs["w"][steep] = 1e-9
+    got, expected = subject.beside_reference(inputs, decay="factor")
+    subject.assert_close(got, expected)
+    subject.assert_close({"dw": got["dw"][steep]}, {"dw": expected["dw"][steep]})
