@@ -154,8 +154,10 @@ class Layers {
   void move(const Steps& from, const Steps& to, Index channels, Index covered, Index after_layer) {
     const lstm::Dropout dropout =
         after_layer == kNoDropout ? lstm::Dropout{} : lstm::dropout_after(call_, after_layer);
-    launch_each(context_, n_.T * n_.B * covered,
-                MoveSteps<Sum>{from, to, channels, lengths(), dropout, Unravel(n_.B, covered)});
+    const Index apart = ceil_div(covered, MoveSteps<Sum>::kChannels);
+    launch_each(context_, n_.T * n_.B * apart,
+                MoveSteps<Sum>{from, to, channels, covered, apart, lengths(), dropout,
+                               Unravel(n_.B, apart)});
   }
 
   View input_weights(const Layer& layer, Index columns) {

@@ -16,29 +16,52 @@ struct Steps {
   Divider run = Divider();
   Index gap = 0;
 
-  WKVLAB_DEVICE Index offset(Index b, Index t, Index channel) const {
-    return view.offset(b, t, channel + run(channel).whole * gap);
+  /// From the start of a step.
+  WKVLAB_DEVICE Index offset(Index channel) const {
+    return (gap == 0 ? channel : channel + run(channel).whole * gap) * view.strides[2];
   }
 };
 
-/// Copies `channels` channels, with dropout and with zeros past each row's length. If the job
-/// covers more channels, those get the ones for the biases, and then zeros.
+/// Copies `channels` channels, with dropout and with zeros past each row's length. If more are
+/// `covered`, those get the ones for the biases, and then zeros.
 template <class Sum>
 struct MoveSteps {
+  /// For each thread, which takes every `apart`-th channel of one step.
+  static constexpr int kChannels = 4;
+
   Steps from, to;
-  Index channels;
+  Index channels, covered, apart;
   Lengths lengths;
   lstm::Dropout dropout;
   Unravel unravel;
 
-  WKVLAB_DEVICE void operator()(Index element) const {
-    const auto [t, b, channel] = unravel(element);
-    Sum value = channel >= channels && channel < channels + kBiases ? 1 : 0;
-    if (channel < channels && t < lengths(b)) {
-      value = load<Sum>(from.view, from.offset(b, t, channel));
-      if (dropout.probability > 0) value *= static_cast<Sum>(dropout.factor(b, t, channel));
+  WKVLAB_DEVICE void operator()(Index thread) const {
+    const Place place = unravel(thread);
+    const Index t = place.i;
+    const Index b = place.j;
+    const Index live = t < lengths(b) ? channels : 0;
+    Sum values[kChannels];
+    const auto for_each_channel = [&](auto visit) {
+      WKVLAB_UNROLL
+      for (int n = 0; n < kChannels; ++n) visit(values[n], place.k + n * apart);
+    };
+    with_typed_data(from.view, [&](const auto* data) {
+      for_each_channel([&](Sum& value, Index channel) {
+        value = channel >= channels && channel < channels + kBiases ? 1 : 0;
+        if (channel < live)
+          value = static_cast<Sum>(widen(data[from.view.offset(b, t) + from.offset(channel)]));
+      });
+    });
+    if (dropout.probability > 0) {
+      for_each_channel([&](Sum& value, Index channel) {
+        if (channel < live) value *= static_cast<Sum>(dropout.factor(b, t, channel));
+      });
     }
-    store(to.view, to.offset(b, t, channel), value);
+    with_typed_data(to.view, [&](auto* data) {
+      for_each_channel([&](Sum value, Index channel) {
+        if (channel < covered) assign(data[to.view.offset(b, t) + to.offset(channel)], value);
+      });
+    });
   }
 };
 

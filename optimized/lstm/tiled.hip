@@ -157,13 +157,14 @@ std::string refusal(const Call& call) {
               name_of(call.dtype));
 }
 
-/// Each block reads its operands for itself, so in the end the general product's large blocks win.
-/// That one has no use for pieces, though.
+/// Every 16 rows read the whole matrix again. So the general product's larger blocks win once there
+/// are many rows, or once the matrix outgrows the cache; but it cannot use pieces for a turn.
 bool suits(const Call& call) {
+  constexpr Index kMostCached = Index{1} << 21;
   const Sizes& n = call.sizes;
-  constexpr Index kMostForEachMultiprocessor = Index{1} << 20;
-  return precision_of(call) == Precision::pieces ||
-         n.B <= kMostForEachMultiprocessor * card(call).multiprocessors / (n.D * n.H * n.H) + kTile;
+  const Index size = n.D * n.H * n.H;
+  return precision_of(call) == Precision::pieces || n.B <= kTile ||
+         (size <= kMostCached && n.B <= kMostCached * card(call).multiprocessors / size);
 }
 
 const Registration registration(
