@@ -16,26 +16,19 @@ constexpr int kPacksInLine = kPanel / kPack;
 constexpr int kLinesAtOnce = kThreads / kPacksInLine;
 static_assert(kPanel == kDepthStep && kMatrixBlock == 2 * kPanel && kMatrixBlock == kThreads);
 
-/// 64 rows of an operand by 64 of its depth, in lines as they lie in device memory. Each line has
-/// its packs in another order, so that the same pack of 8 lines covers all banks.
+/// 64 rows of an operand by 64 of its depth, in lines as they lie in device memory.
 template <class Half>
-struct Panel {
-  alignas(16) Half lines[kPanel][kPanel];
+using Panel = SharedRows<Half, kPanel, kPanel>;
 
-  WKVLAB_DEVICE Half& operator()(unsigned line, unsigned element) {
-    return lines[line][(element / kPack ^ line % kPacksInLine) * kPack + element % kPack];
+/// Tile i of a panel's rows, at tile k of its depth.
+template <Along kAlong, Side kSide, class Half>
+WKVLAB_DEVICE Operand<Half> tile_of(Panel<Half>& panel, int i, int k) {
+  if constexpr (kAlong == Along::rows) {
+    return panel.template transposed_tile<kSide>(k, i);
+  } else {
+    return panel.template tile<kSide>(i, k);
   }
-
-  /// Tile i of the rows, at tile k of the depth.
-  template <Along kAlong, Side kSide>
-  WKVLAB_DEVICE Operand<Half> tile(int i, int k) {
-    constexpr bool kTransposed = kAlong == Along::rows;
-    return load_tile<Half, Half, kTransposed, kSide>([&](unsigned line, unsigned element) {
-      return &(*this)(line, (kTransposed ? i : k) * kTile + element) +
-             (kTransposed ? k : i) * kTile * kPanel;
-    });
-  }
-};
+}
 
 template <class Half>
 struct Stage {
@@ -108,12 +101,12 @@ struct WaveSums {
     Operand<Half> y[kPanelTiles];
     WKVLAB_UNROLL
     for (int j = 0; j < kPanelTiles; ++j) {
-      y[j] = stage.y[column_panel()].template tile<kY, Side::right>(j, k);
+      y[j] = tile_of<kY, Side::right>(stage.y[column_panel()], j, k);
     }
     WKVLAB_UNROLL
     for (int i = 0; i < kRowTiles; ++i) {
       auto& panel = stage.x[first_row_panel() + i / kPanelTiles];
-      const Operand<Half> x = panel.template tile<kX, Side::left>(i % kPanelTiles, k);
+      const Operand<Half> x = tile_of<kX, Side::left>(panel, i % kPanelTiles, k);
       WKVLAB_UNROLL
       for (int j = 0; j < kPanelTiles; ++j) multiply_add<Half>(tiles[i][j], x, y[j]);
     }
