@@ -27,14 +27,17 @@ def _times(function: Callable[[], object], repeats: int) -> list[float]:
 
 
 def median_ms(function: Callable[[], object], budget_ms: float = 100) -> float:
-    """The median of 3 to 100 calls, as many as fit the budget, after two that warm up.
+    """The median of 3 to 100 calls, as many as fit the budget, after calls that warm up.
 
     Calls are queued back to back, so this is the GPU's time unless the host is the slower.
     """
     estimate = _times(function, 2)[-1]
     if estimate > 2 * budget_ms:  # too slow to repeat, and too slow for noise to matter
         return estimate
-    return statistics.median(_times(function, max(3, min(100, int(budget_ms / estimate)))))
+    fitting = int(budget_ms / estimate)
+    if fitting >= 50:  # so short that the host matters, and that takes longer to reach its pace
+        _times(function, 500)
+    return statistics.median(_times(function, max(3, min(100, fitting))))
 
 
 def replayed(function: Callable[[], object]) -> Callable[[], object]:
