@@ -8,6 +8,7 @@ import numpy as np
 
 from wkvlab import lstm_weights
 from wkvlab.adapters import apply, describe, kind_of
+from wkvlab.compat.arrays import is_tensor
 from wkvlab.lstm_weights import Layout, Weights
 from wkvlab.request import FORMS, Array, Form, Indices, Request, dtype_name, plain_options
 
@@ -21,15 +22,11 @@ def flag(name: str, value: Any) -> bool:
 
 
 def check_x(x: Array) -> None:
-    if not hasattr(x, "is_cuda"):
-        if kind_of(x) is None:
-            raise TypeError(
-                f"lstm: x must be a NumPy array, a torch tensor or a JAX array, got {describe(x)}"
-            )
-        is_floating = "float" in x.dtype.name
-    else:
-        is_floating = x.is_floating_point()
-    if not is_floating:
+    if not is_tensor(x) and kind_of(x) is None:
+        raise TypeError(
+            f"lstm: x must be a NumPy array, a torch tensor or a JAX array, got {describe(x)}"
+        )
+    if not (x.is_floating_point() if is_tensor(x) else "float" in x.dtype.name):
         raise TypeError(
             f"lstm: x must be float64, float32, float16 or bfloat16, got {dtype_name(x.dtype)}"
         )

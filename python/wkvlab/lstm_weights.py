@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from typing import Any, NamedTuple, TypeAlias
 
 from wkvlab.adapters import describe, kind_of
-from wkvlab.compat.arrays import functions_for
+from wkvlab.compat.arrays import functions_for, is_tensor
 from wkvlab.request import Array, dtype_name
 
 Weights: TypeAlias = Sequence[Sequence[Array]]
@@ -48,10 +48,6 @@ def _label(cell: int, i: int, directions: int) -> str:
     return f"{NAMES[i]} of layer {cell // directions}{way} (weights[{cell}][{i}])"
 
 
-def _is_tensor(x: Array) -> bool:
-    return hasattr(x, "is_cuda")
-
-
 def _counted(x: Any) -> str:
     return str(len(x)) if isinstance(x, list | tuple) else describe(x)
 
@@ -78,7 +74,7 @@ def _check_nesting(weights: Weights, directions: int) -> None:
 
 def _place(x: Array) -> Any:
     """Where an array is bound to live, or None if it can be anywhere."""
-    if _is_tensor(x):
+    if is_tensor(x):
         return x.device
     if kind_of(x) != "jax" or isinstance(x, sys.modules["jax"].core.Tracer) or not x.committed:
         return None
@@ -87,7 +83,7 @@ def _place(x: Array) -> Any:
 
 def _problem(array: Array, x: Array, is_autocast: bool) -> tuple[type[Exception], str] | None:
     """How a weight differs from `x` in kind, dtype or device."""
-    if not (_is_tensor(array) if _is_tensor(x) else kind_of(array) == kind_of(x)):
+    if not (is_tensor(array) if is_tensor(x) else kind_of(array) == kind_of(x)):
         return TypeError, f"must be {describe(x)} like x, got {describe(array)}"
     if array.dtype != x.dtype and not is_autocast:
         got, expected = dtype_name(array.dtype), dtype_name(x.dtype)
@@ -101,11 +97,11 @@ def _problem(array: Array, x: Array, is_autocast: bool) -> tuple[type[Exception]
 
 def _is_autocast(x: Array, weights: Weights) -> bool:
     """Whether torch.autocast will bring these arrays to one dtype."""
-    if not _is_tensor(x):
+    if not is_tensor(x):
         return False
     from wkvlab.adapters.torch_autocast import applies_to
 
-    return applies_to([x, *[array for arrays in weights for array in arrays if _is_tensor(array)]])
+    return applies_to([x, *[array for arrays in weights for array in arrays if is_tensor(array)]])
 
 
 def layout_of(x: Array, weights: Weights, directions: int) -> Layout:
@@ -138,7 +134,7 @@ def layout_of(x: Array, weights: Weights, directions: int) -> Layout:
 def joined(weights: Weights) -> Array:
     """Checked weights as one vector, through which torch and JAX differentiate."""
     arrays = [weights[cell][i] for cell, i in _flat_order(len(weights))]
-    if _is_tensor(arrays[0]):
+    if is_tensor(arrays[0]):
         from wkvlab.adapters.torch_autocast import joinable
 
         arrays = joinable(arrays)

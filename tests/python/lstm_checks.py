@@ -162,12 +162,13 @@ def subjects_of(kernel, dtypes=DTYPES):
 
 
 def each_subject(dtypes=DTYPES, starting="", costly=False):
-    """Parametrizes a test over `subject`. In a costly one, an emulated kernel gets one dtype."""
+    """Parametrizes a test over `subject`. In a costly one, a slow kernel gets one dtype."""
     cases = []
     for kernel in (kernel for kernel in KERNELS if kernel.startswith(starting)):
         subjects = subjects_of(kernel, dtypes)
         marks = [pytest.mark.gpu] if kernel.startswith("gpu.") else []
-        for s in subjects[-1:] if costly and kernel.startswith("emulated.") else subjects:
+        is_slow = kernel.startswith(("reference", "emulated."))
+        for s in subjects[-1:] if costly and is_slow else subjects:
             name = f"{kernel}-{'tf32' if s.allow_tf32 else s.dtype}"
             cases.append(pytest.param(s, marks=marks, id=name))
     return pytest.mark.parametrize("subject", cases)

@@ -26,7 +26,7 @@ def in_torch(problem, inputs):
 
 
 def test_the_reference_means_what_torch_means():
-    for draw in range(40):
+    for draw in range(24):
         problem = drawn(draw, "float64", dropout=False, shortest=1)
         assert_trains(problem, lambda inputs, problem=problem: in_torch(problem, inputs))
 

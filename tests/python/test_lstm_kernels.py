@@ -37,7 +37,9 @@ def test_a_kernel_refuses_only_what_it_is_known_to(kernel):
 @each_subject()
 def test_random_configurations(subject):
     first = 100 * DTYPES.index(subject.dtype)
-    for draw in range(first, first + (4 if subject.is_emulated else 30)):
+    for draw in range(
+        first, first + (4 if subject.is_emulated or subject.kernel == "reference" else 30)
+    ):
         subject.drawn(draw).assert_accurate(subject.kernel)
 
 

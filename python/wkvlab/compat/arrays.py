@@ -10,13 +10,13 @@ from wkvlab.adapters import kind_of
 from wkvlab.request import Array
 
 
-def _is_tensor(x: Array) -> bool:
+def is_tensor(x: Array) -> bool:
     return hasattr(x, "is_cuda")
 
 
 def functions_for(x: Array) -> Any:
     """The module whose `where`, `exp` and the like take this array."""
-    if _is_tensor(x):
+    if is_tensor(x):
         import torch
 
         return torch
@@ -26,7 +26,7 @@ def functions_for(x: Array) -> Any:
 def cast(x: Array, dtype: Any) -> Array:
     if x.dtype == dtype:
         return x
-    return x.to(dtype) if _is_tensor(x) else x.astype(dtype)
+    return x.to(dtype) if is_tensor(x) else x.astype(dtype)
 
 
 def unify(
@@ -73,4 +73,4 @@ def repeat_row(state: Array, rows: int) -> Array:
 def transposed(state: Array) -> Array:
     """Between [..,K,V] and [..,V,K]. A tensor comes back dense, so that callers may `view` it."""
     state = state.swapaxes(-1, -2)
-    return state.contiguous() if _is_tensor(state) else state
+    return state.contiguous() if is_tensor(state) else state
