@@ -38,7 +38,7 @@ class Memory {
   std::deque<Block> blocks_;
 };
 
-std::vector<Index> shape_of(const Sizes& sizes, std::string_view axes);
+std::vector<Index> shape_of(const Sizes& n, std::string_view axes);
 
 struct Setting {
   std::string name;
