@@ -417,7 +417,8 @@ class GradientBlock {
     keys().write(pass_.gradients, 2 * N, chunk, own_channel(), dw);
     if constexpr (kStaged<T>) {
       sync_wave();
-      keys().flush_gradients(pass_.gradients, chunk, first_channel_, own_column());
+      keys().flush_gradients(pass_.gradients, chunk, first_channel_,
+                             fresh_thread_index() & (kChannels - 1));
     }
   }
 

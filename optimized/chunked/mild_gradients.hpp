@@ -97,6 +97,7 @@ WKVLAB_DEVICE void mild_gradients(MildSums& sums, const RoundedKeys& keys, int c
   for (int t = 0; t < kTile; ++t) from_start[t + 1] = from_start[t] * lambda[t];
 
   Steps into_state;  // each step's writers' share of the loss, through the state after the chunk
+  Steps gradients[2 * N];
   Pack<float, 4> within[N];
   float spanning = 0;  // times Λ
   float to_end = 1;
@@ -107,18 +108,25 @@ WKVLAB_DEVICE void mild_gradients(MildSums& sums, const RoundedKeys& keys, int c
     for (int m = 0; m < N; ++m) {
       if (t % 4 == 3) within[m] = load_pack<4>(&sums.within[m](channel, t - 3));
       const float with_state = sums.of_keys[N + m](t, channel);
-      done(N + m, t, to_end * (with_state + inverse * within[m].at[t % 4]));
+      gradients[N + m][t] = to_end * (with_state + inverse * within[m].at[t % 4]);
       into_state[t] += keys(N + m, t) * with_state;
       spanning -= keys(N + m, t) * within[m].at[t % 4];
     }
     WKVLAB_UNROLL
     for (int n = 0; n < N; ++n) {
       const float sum = sums.of_keys[n](t, channel);
-      done(n, t, from_start[t + 1 - n] * sum);
+      gradients[n][t] = from_start[t + 1 - n] * sum;
       if (n == 1) d_log_lambda[t] = spanning;  // r comes after its step's decay, and a before
       spanning += keys(n, t) * sum;
     }
     to_end *= lambda[t];
+
+    // No load may pass a store to shared memory, so the stores come in batches.
+    constexpr int kBatch = 8;
+    if (t % kBatch != 0) continue;
+    WKVLAB_UNROLL
+    for (int i = 0; i < 2 * N * kBatch; ++i)
+      done(i / kBatch, t + i % kBatch, gradients[i / kBatch][t + i % kBatch]);
   }
 
   float through = product * sums.of_states[channel];

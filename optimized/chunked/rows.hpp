@@ -18,6 +18,16 @@ WKVLAB_DEVICE int uniform_wave_index() {
 #endif
 }
 
+/// thread_index(), in a form that nvcc does not recognize. What follows from it is then worked out
+/// again, rather than spilled and fetched back.
+WKVLAB_DEVICE int fresh_thread_index() {
+  int thread = thread_index();
+#if defined(__CUDA_ARCH__)
+  asm volatile("mov.u32 %0, %%tid.x;" : "=r"(thread));
+#endif
+  return thread;
+}
+
 /// Bit i stands for row i of 16.
 using RowSet = unsigned;
 inline constexpr RowSet kAllRows = 0xffff;
