@@ -239,8 +239,10 @@ const Arrays& described_arrays() {
 Decay decay_named(std::string_view op, std::string_view name) {
   const auto* found = std::ranges::find(kDecayNames, name);
   if (found != kDecayNames.end()) return static_cast<Decay>(found - kDecayNames.begin());
-  throw ValueError(
-      text(op, ": decay must be 'raw', 'log', 'factor' or 'sigmoid', got '", name, "'"));
+  std::string known;
+  for (const auto form : kDecayNames)
+    known += text(known.empty() ? "'" : form == kDecayNames.back() ? " or '" : ", '", form, "'");
+  throw ValueError(text(op, ": decay must be ", known, ", got '", name, "'"));
 }
 
 DType dtype_named(std::string_view name, Label label) {

@@ -3,7 +3,7 @@
 import inspect
 import numbers
 from collections.abc import Callable, Sequence
-from typing import Any, Literal, NamedTuple, TypeAlias
+from typing import Any, Literal, NamedTuple, TypeAlias, get_args
 
 import numpy as np
 
@@ -88,7 +88,8 @@ def make_options(
             raise ValueError(f"{op}: inplace must be True or False, got {inplace!r}")
         inplace = bool(inplace)
     if not isinstance(decay, str) and ALL_OPS[op].takes_decay:
-        raise ValueError(f"{op}: decay must be 'raw', 'log', 'factor' or 'sigmoid', got {decay!r}")
+        *forms, last = map(repr, get_args(Decay))
+        raise ValueError(f"{op}: decay must be {', '.join(forms)} or {last}, got {decay!r}")
     if not isinstance(kernel, str):
         raise ValueError(f"{op}: kernel must be a name such as 'auto', got {kernel!r}")
     if out_dtype is not None:
