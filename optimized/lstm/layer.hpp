@@ -12,7 +12,7 @@ using lstm::kGates;
 /// How the operands of matrix products are kept and multiplied.
 enum class Precision : std::uint8_t {
   sums,      ///< In the type of the sums, without matrix cores.
-  bfloat16,  ///< Rounded to bfloat16.
+  bfloat16,  ///< Rounded to bfloat16, except where errors would grow (see `low_piece`).
   pieces,    ///< As floats, each cut into two bfloat16. Unlike float16, that keeps tiny gradients.
 };
 
@@ -22,6 +22,10 @@ inline Precision precision_of(const Call& call) {
   const bool may_round = call.dtype == DType::float16 || call.settings.allow_tf32 != 0;
   return may_round ? Precision::pieces : Precision::sums;
 }
+
+/// What rounding to bfloat16 leaves of x. Large weights magnify the error of whatever goes from
+/// step to step, and of h from layer to layer, so products take this piece of those too.
+WKVLAB_DEVICE float low_piece(float x) { return x - widen(narrow<Bfloat16>(x)); }
 
 struct Lengths {
   View given;

@@ -60,11 +60,12 @@ class Layers {
     for (Index index = 0; index < call_.settings.layers; ++index, layers.next()) {
       const Kept kept = take_kept(index);
       const Layer layer = describe(index, kept);
+      const Index columns = padded_inputs(index);
       move(index == 0 ? Steps{call_.in.*lstm::kX} : h_steps(), {by_row(kept.x)}, inputs_of(layer),
-           columns_of(kept.x), index - 1);
-      multiply(call_, context_, factor(kept.x, Along::depth),
-               factor(input_weights(layer, columns_of(kept.x)), Along::depth), columns_of(kept.x),
-               kept.z);
+           columns, index - 1, columns_of(kept.x) > columns);
+      gemm::Factor weights = factor(input_weights(layer, columns), Along::depth);
+      weights.run = Divider(columns);  // once more for the low pieces, if there are any
+      multiply(call_, context_, factor(kept.x, Along::depth), weights, columns_of(kept.x), kept.z);
       recur(layer, {call_.in.*lstm::kH0, call_.in.*lstm::kC0, index * n_.D},
             {call_.out.*lstm::kH, call_.out.*lstm::kC, index * n_.D});
     }
@@ -84,8 +85,8 @@ class Layers {
       recur(layer, {call_.d_out.*lstm::kH, call_.d_out.*lstm::kC, index * n_.D},
             {call_.d_in.*lstm::kH0, call_.d_in.*lstm::kC0, index * n_.D});
       stages.next();
-      if (call_.d_in.*lstm::kWeights) find_weight_gradients(layer, kept[index], dz, stages);
-      if (index > 0 || call_.d_in.*lstm::kX) find_input_gradient(index, layer, kept[index], dz);
+      if (call_.d_in.*lstm::kWeights) find_weight_gradients(index, layer, kept[index], dz, stages);
+      if (index > 0 || call_.d_in.*lstm::kX) find_input_gradient(index, layer, dz);
       stages.next();
     }
   }
@@ -121,11 +122,15 @@ class Layers {
   Steps h_steps() const { return {by_row(h_), Divider(n_.H), width_ - n_.H}; }
   Lengths lengths() const { return {call_.per_row, n_.T}; }
 
-  Kept take_kept(Index index) {
+  Index padded_inputs(Index index) const {
     constexpr Index kPack = 8;
+    return ceil_div(lstm::offsets_of(n_, index, 0).inputs + kBiases, kPack) * kPack;
+  }
+
+  Kept take_kept(Index index) {
     Arena& arena = call_.saving ? context_.saved : context_.workspace;
-    const Index inputs = lstm::offsets_of(n_, index, 0).inputs;
-    Kept kept{.x = take(arena, operands_, ceil_div(inputs + kBiases, kPack) * kPack),
+    const Index pieces = index > 0 && operands_ == DType::bfloat16 ? 2 : 1;
+    Kept kept{.x = take(arena, operands_, pieces * padded_inputs(index)),
               .z = take(arena, dtype_of<Sum>, gates_)};
     if (call_.saving) {
       kept.c_before = take(arena, dtype_of<Sum>, n_.D * width_);
@@ -151,13 +156,14 @@ class Layers {
             .h_before = kept.h_before.data};
   }
 
-  void move(const Steps& from, const Steps& to, Index channels, Index covered, Index after_layer) {
+  void move(const Steps& from, const Steps& to, Index channels, Index covered, Index after_layer,
+            bool with_low_pieces = false) {
     const lstm::Dropout dropout =
         after_layer == kNoDropout ? lstm::Dropout{} : lstm::dropout_after(call_, after_layer);
     const Index apart = ceil_div(covered, MoveSteps<Sum>::kChannels);
     launch_each(context_, n_.T * n_.B * apart,
-                MoveSteps<Sum>{from, to, channels, covered, apart, lengths(), dropout,
-                               Unravel(n_.B, apart)});
+                MoveSteps<Sum>{from, to, channels, covered, apart, with_low_pieces, lengths(),
+                               dropout, Unravel(n_.B, apart)});
   }
 
   View input_weights(const Layer& layer, Index columns) {
@@ -175,7 +181,8 @@ class Layers {
     launch_each(context_, states_.size(), MoveStates<Sum, false>{layer, end, unravel});
   }
 
-  void find_weight_gradients(const Layer& layer, const Kept& kept, const View& dz, Stages& stages) {
+  void find_weight_gradients(Index index, const Layer& layer, const Kept& kept, const View& dz,
+                             Stages& stages) {
     const Index rows = kGates * width_;
     for (Index direction = 0; direction < n_.D; ++direction) {
       const lstm::Offsets& at = layer.offsets[direction];
@@ -191,16 +198,16 @@ class Layers {
                                        columns, at.b_ih, at.b_hh, Unravel(n_.H, columns + biases)});
         stages.next();
       };
-      find(factor(kept.x, Along::rows), columns_of(kept.x), at.w_ih, at.inputs, kBiases);
+      find(factor(kept.x, Along::rows), padded_inputs(index), at.w_ih, at.inputs, kBiases);
       find(factor(kept.h_before, Along::rows, direction * width_), width_, at.w_hh, n_.H, 0);
     }
   }
 
-  void find_input_gradient(Index index, const Layer& layer, const Kept& kept, const View& dz) {
+  void find_input_gradient(Index index, const Layer& layer, const View& dz) {
     const Index inputs = inputs_of(layer);
     const View dx = take(context_.workspace, dtype_of<Sum>, inputs);
     multiply(call_, context_, factor(dz, Along::depth),
-             factor(input_weights(layer, columns_of(kept.x)), Along::rows), gates_, dx);
+             factor(input_weights(layer, padded_inputs(index)), Along::rows), gates_, dx);
     move({by_row(dx)}, index == 0 ? Steps{call_.d_in.*lstm::kX} : h_steps(), inputs, inputs,
          index - 1);
   }

@@ -23,7 +23,7 @@ struct Steps {
 };
 
 /// Copies `channels` channels, with dropout and with zeros past each row's length. If more are
-/// `covered`, those get the ones for the biases, and then zeros.
+/// `covered`, those get the ones for the biases, and then zeros. The low pieces may follow.
 template <class Sum>
 struct MoveSteps {
   /// For each thread, which takes every `apart`-th channel of one step.
@@ -31,6 +31,7 @@ struct MoveSteps {
 
   Steps from, to;
   Index channels, covered, apart;
+  bool with_low_pieces;
   Lengths lengths;
   lstm::Dropout dropout;
   Unravel unravel;
@@ -59,7 +60,10 @@ struct MoveSteps {
     }
     with_typed_data(to.view, [&](auto* data) {
       for_each_channel([&](Sum value, Index channel) {
-        if (channel < covered) assign(data[to.view.offset(b, t) + to.offset(channel)], value);
+        if (channel >= covered) return;
+        auto* element = data + to.view.offset(b, t) + to.offset(channel);
+        assign(*element, value);
+        if (with_low_pieces) assign(element[covered], low_piece(static_cast<float>(value)));
       });
     });
   }

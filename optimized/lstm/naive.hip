@@ -39,8 +39,12 @@ struct TakeTurn {
     }
     const auto next = cell.take_turn(fetched, sums);
     WKVLAB_UNROLL
-    for (int n = 0; n < Cell::kHanded; ++n)
-      store(handed, handed.offset(direction, row, n * layer.width + unit), next.at[n]);
+    for (int n = 0; n < Cell::kHanded; ++n) {
+      const Index at = handed.offset(direction, row, n * layer.width + unit);
+      store(handed, at, next.at[n]);
+      if (handed.dtype == DType::bfloat16)
+        store(handed, at + Cell::kHanded * layer.width, low_piece(static_cast<float>(next.at[n])));
+    }
     cell.put_state_back();
   }
 };
@@ -48,19 +52,20 @@ struct TakeTurn {
 template <class Cell>
 void take_turns(const Call& call, Context& context, const Layer& layer) {
   const Index columns = Cell::kSums * layer.width;
-  const Index depth = Cell::kHanded * layer.width;
+  const Index line = Cell::kHanded * layer.width;
+  const Index depth = layer.operands == DType::bfloat16 ? 2 * line : line;  // with low pieces
   // Every turn waits for this product, so it pays to cut it finer than one that stands alone.
   constexpr Index kFiner = 4;
   const Index count = gemm::parts_for(card(call), layer.operands, layer.B, columns, kFiner * depth);
   const auto take = [&](DType dtype, std::initializer_list<Index> shape) {
     return context.workspace.take(dense_view(nullptr, dtype, shape));
   };
-  const View matrix = take(layer.operands, {layer.D, columns, depth});
+  const View matrix = take(layer.operands, {layer.D, columns, line});
   const View handed = take(layer.operands, {layer.D, layer.B, depth});
   const View parts = take(sum_dtype(call.dtype), {layer.D, count, layer.B, columns});
   if (context.dry_run || layer.B == 0) return;
 
-  launch_each(context, matrix.size(), GatherMatrix<Cell>{layer, matrix, Unravel(columns, depth)});
+  launch_each(context, matrix.size(), GatherMatrix<Cell>{layer, matrix, Unravel(columns, line)});
   for (Index turn = 0; turn <= layer.T; ++turn) {
     for (Index direction = 0; turn > 0 && direction < layer.D; ++direction) {
       const auto share = [&](const View& array) {
@@ -72,7 +77,7 @@ void take_turns(const Call& call, Context& context, const Layer& layer) {
                       columns,
                       depth,
                       {share(handed), gemm::Along::depth, depth},
-                      {share(matrix), gemm::Along::depth, depth},
+                      {share(matrix), gemm::Along::depth, line, Divider(line)},
                       gemm::dense_target(share(parts), parts.dtype, layer.B, columns),
                       count});
     }

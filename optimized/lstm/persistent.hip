@@ -1,5 +1,5 @@
 // One launch for all turns. A block has one batch row in one direction, and keeps the matrix on the
-// chip, so a turn costs two barriers rather than a launch. Nothing in it is rounded to 16 bits.
+// chip, so a turn costs two barriers rather than a launch. It needs no matrix cores.
 
 #include <bit>
 

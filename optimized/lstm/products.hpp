@@ -22,7 +22,7 @@ struct CutIntoPieces {
     const auto [line, i] = length(element);
     const float x = from[line * from_stride + i];
     const auto high = narrow<Bfloat16>(x);
-    const auto low = narrow<Bfloat16>(x - widen(high));
+    const auto low = narrow<Bfloat16>(low_piece(x));
     WKVLAB_UNROLL
     for (int term = 0; term < kTerms; ++term)
       to[line * to_stride + term * term_stride + i] = term == low_term ? low : high;

@@ -4,6 +4,7 @@
 // The matrix and what the cells hand on are stored tile by tile, as the lanes hold them. So an
 // operand goes from device memory straight to registers, in one load of neighbouring addresses.
 
+#include "optimized/gpu/bounds.hpp"
 #include "optimized/gpu/tile.hpp"
 #include "optimized/lstm/cell.hpp"
 
@@ -23,9 +24,15 @@ struct Tiles {
     return {context.workspace.take<T>(count * kTile * kTile)};
   }
 
+  WKVLAB_DEVICE Tiles from(Index tile) const { return {data + tile * kTile * kTile}; }
+
   /// This lane's share of a tile.
   WKVLAB_DEVICE RoundedTile<T>& operator[](Index tile) const {
-    return reinterpret_cast<RoundedTile<T>*>(data + tile * kTile * kTile)[lane_index()];
+    return reinterpret_cast<RoundedTile<T>*>(from(tile).data)[lane_index()];
+  }
+
+  WKVLAB_DEVICE void put(Index tile, const Tile& sums) const {
+    (*this)[tile] = round_to<T>(sums.at);
   }
 };
 
@@ -42,29 +49,38 @@ __global__ void __launch_bounds__(kWidestWave) gather_matrix(const Layer layer, 
     tile.for_each([&](float& element, int row, int column) {
       element = Cell::weight(layer, line / (Cell::kSums * across), top + row, left + column);
     });
-    matrix[blockIdx.x] = round_to<T>(tile.at);
+    matrix.put(blockIdx.x, tile);
   }
 }
 
-/// The sum of X[x + k]·Y[y + k]ᵀ over k in [begin, end), with many loads in flight at once.
+/// sum += X·Yᵀ. What the cells hand on is always in two pieces.
 template <class T>
-WKVLAB_DEVICE Tile sum_of_products(Tiles<T> X, Index x, Tiles<T> Y, Index y, int begin, int end) {
-  constexpr int kAtOnce = 8 / kPieces<T>;
-  Tile sum{};
+WKVLAB_DEVICE void add_product(Tile& sum, const Operand<float>& x, const Operand<T>& y) {
+  if constexpr (kPieces<T> == 2) {
+    multiply_add<T>(sum, x, y);
+  } else {
+    multiply_add<T>(sum, {{x.piece[1]}}, y);
+    multiply_add<T>(sum, {{x.piece[0]}}, y);
+  }
+}
+
+/// Adds X[k]·Y[k]ᵀ for each k below `count`. The loads of kAtOnce of them are in flight together.
+template <int kAtOnce, class T>
+WKVLAB_DEVICE void add_products(Tile& sum, Tiles<float> X, Tiles<T> Y, int count) {
   WKVLAB_NO_UNROLL
-  for (int k = begin; k < end; k += kAtOnce) {
-    RoundedTile<T> xs[kAtOnce];
+  for (; count >= kAtOnce; count -= kAtOnce, X = X.from(kAtOnce), Y = Y.from(kAtOnce)) {
+    RoundedTile<float> xs[kAtOnce];
     RoundedTile<T> ys[kAtOnce];
     WKVLAB_UNROLL
-    for (int n = 0; n < kAtOnce; ++n) {
-      xs[n] = k + n < end ? X[x + k + n] : RoundedTile<T>{};
-      ys[n] = k + n < end ? Y[y + k + n] : RoundedTile<T>{};
+    for (int k = 0; k < kAtOnce; ++k) {
+      xs[k] = X[k];
+      ys[k] = Y[k];
     }
     WKVLAB_UNROLL
-    for (int n = 0; n < kAtOnce; ++n)
-      multiply_add<T>(sum, to_operand<T>(xs[n]), to_operand<T>(ys[n]));
+    for (int k = 0; k < kAtOnce; ++k)
+      add_product<T>(sum, to_operand<float>(xs[k]), to_operand<T>(ys[k]));
   }
-  return sum;
+  if constexpr (kAtOnce > 1) add_products<kAtOnce / 2>(sum, X, Y, count);
 }
 
 struct Shared {
@@ -74,8 +90,9 @@ struct Shared {
 
 /// `before` and `after` are tiles [D, down, kHanded · across].
 template <class Cell, class T>
-__global__ void __launch_bounds__(kThreads)
-    take_turn(const Layer layer, Tiles<T> matrix, Tiles<T> before, Tiles<T> after, Index turn) {
+__global__ void WKVLAB_LAUNCH_BOUNDS(kThreads, 2)
+    take_turn(const Layer layer, Tiles<T> matrix, Tiles<float> before, Tiles<float> after,
+              Index turn) {
   if constexpr (arch::kHasMatrixCores) {
     constexpr int kWaves = kThreads / kWaveSize;
     auto& shared = block_shared<Shared>();
@@ -98,8 +115,10 @@ __global__ void __launch_bounds__(kThreads)
     const Index depth = Index{Cell::kHanded} * across;
     const Index first = Index{gate % Cell::kHanded} * across;
     const Index matrix_line = (direction * Cell::kSums + gate % Cell::kSums) * across + unit_tile;
-    sum_of_products(before, line * depth + first, matrix, matrix_line * depth + first, begin, end)
-        .for_each([&](float sum, int i, int j) { shared.sums[wave_index()][i][j] = sum; });
+    Tile sum{};
+    add_products<8 / kPieces<T>>(sum, before.from(line * depth + first + begin),
+                                 matrix.from(matrix_line * depth + first + begin), end - begin);
+    sum.for_each([&](float x, int i, int j) { shared.sums[wave_index()][i][j] = x; });
     __syncthreads();
 
     typename Cell::Sums sums{};
@@ -118,7 +137,7 @@ __global__ void __launch_bounds__(kThreads)
     if (wave_index() >= Cell::kHanded) return;
     Tile tile;
     tile.for_each([&](float& element, int i, int j) { element = shared.handed[gate][i][j]; });
-    after[line * depth + first + unit_tile] = round_to<T>(tile.at);
+    after.put(line * depth + first + unit_tile, tile);
   }
 }
 
@@ -128,8 +147,8 @@ void take_turns(Context& context, const Layer& layer) {
   const Index blocks = layer.D * ceil_div(layer.B, kTile) * across;
   const Index matrix_tiles = layer.D * kGates * across * across;
   const auto matrix = Tiles<T>::take(context, matrix_tiles);
-  auto before = Tiles<T>::take(context, blocks * Cell::kHanded);
-  auto after = Tiles<T>::take(context, blocks * Cell::kHanded);
+  auto before = Tiles<float>::take(context, blocks * Cell::kHanded);
+  auto after = Tiles<float>::take(context, blocks * Cell::kHanded);
   if (context.dry_run) return;
   launch(context, gather_matrix<Cell, T>, matrix_tiles, kWidestWave, layer, matrix);
   for (Index turn = 0; turn <= layer.T; ++turn, std::swap(before, after)) {

@@ -66,6 +66,15 @@ def test_many_steps(subject):
     problem.assert_accurate(subject.kernel)
 
 
+@each_subject(dtypes=("bfloat16",))
+def test_large_weights_do_not_magnify_the_rounding_of_h(subject):
+    problem = subject.problem(B=2, T=24, inputs=32, hidden=32, layers=3, bidirectional=False)
+    for name, x in problem.arrays.items():
+        if name.startswith("w_"):
+            problem.arrays[name] = (6 * x).astype(x.dtype)
+    problem.assert_accurate(subject.kernel)
+
+
 def flat_results(problem, kernel, change=lambda x: x, wanted=(True,) * 4):
     """Results on the table's own arrays, where the weights are one vector, after `change`."""
     given = nested(problem.arrays) | problem.others | {"kernel": kernel}
