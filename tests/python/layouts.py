@@ -33,8 +33,9 @@ def reversed_(x):
 
 
 def backwards_rows(x):
-    """Every stride but the last is that of a dense array."""
-    return np.empty_like(x, order="C")[..., ::-1]
+    """As aligned as a dense array, and with the same strides but for the last."""
+    lead = (1 - x.shape[-1]) % 8
+    return np.empty(lead + x.size, x.dtype)[lead:].reshape(x.shape)[..., ::-1]
 
 
 def unaligned(x):

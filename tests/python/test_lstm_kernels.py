@@ -182,6 +182,16 @@ def test_nan_past_the_lengths_is_never_read(subject):
     assert not got["dx"][past].any()
 
 
+@each_subject(costly=True)
+def test_nan_in_the_state_of_an_empty_row_reaches_no_weight(subject):
+    problem = subject.problem(T=2, layers=1, lengths=[2, 0, 1])
+    clean = problem.results(subject.kernel)
+    problem.arrays["h0"][:, 1] = problem.arrays["c0"][:, 1] = np.nan
+    got = problem.results(subject.kernel)
+    for name in got.keys() - set(OUTPUTS[1:]):
+        np.testing.assert_array_equal(got[name].astype(float), clean[name].astype(float), name)
+
+
 @each_subject(TWO_DTYPES, costly=True)
 @pytest.mark.parametrize("poison", [np.nan, np.inf])
 def test_nan_in_one_row_reaches_no_other(subject, poison):

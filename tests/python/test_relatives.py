@@ -91,7 +91,7 @@ def test_convolutions_of_several_blocks(op, kernel, dtype):
 
 @each_kernel_of(*CONVOLUTIONS)
 def test_more_filters_than_a_task_holds(op, kernel):
-    windowed(op, B=1, C=2, out=800, T=3, W=1).assert_accurate(kernel)
+    windowed(op, B=1, C=2, out=1600, T=3, W=1).assert_accurate(kernel)
 
 
 @each_kernel_of(*CONVOLUTIONS)
