@@ -253,7 +253,7 @@ __global__ void __launch_bounds__(kThreads) add_windows(const Job job, int perio
 
   const int turn = thread_index() < job.positions ? 0 : 1;
   const int turns = job.positions == kThreads ? 1 : 2;
-  const Index t = start + thread_index() - turn * job.positions;
+  const Index t = start + (thread_index() - turn * job.positions);
   if (t >= x.shape[2]) return;
   // Counted from one window before the first, so that it is positive in the gap of a long stride.
   const int along = static_cast<int>(t - window.position(first_window, 0)) + stride;
