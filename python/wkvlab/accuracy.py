@@ -45,7 +45,9 @@ def relative_error(got: Array, expected: Array) -> float:
     largest = np.abs(expected).max(initial=0)
     if largest == 0:
         return float(np.abs(got).max(initial=0))
-    return float(np.linalg.norm((got - expected) / largest) / np.linalg.norm(expected / largest))
+    # np.linalg.norm would wake the BLAS's threads, which takes longer than most kernels do.
+    wrong, whole = (np.square(x / largest).sum() for x in (got - expected, expected))
+    return float(np.sqrt(wrong / whole))
 
 
 def errors_between(

@@ -82,33 +82,42 @@ def both_passes(
     )
 
 
-def _results(
-    op: str, kernel: str, dtype: str, trial: Trial, exact: bool = False
-) -> dict[str, NDArray]:
-    """An exact call gets the same rounded inputs and cotangents, as float64."""
-    inputs, keywords = trial.arguments(op, dtype)
-    if exact:
-        inputs = mapped(lambda x: x.astype(np.float64), inputs)
-    rng = np.random.default_rng(1)
-    return both_passes(
-        op,
-        inputs | keywords | {"kernel": kernel},
-        lambda x: rng.standard_normal(x.shape).astype(dtype).astype(x.dtype),
-    )
+class _Case:
+    """A trial's arguments in one dtype, and what the reference makes of them in float64."""
+
+    def __init__(self, op: str, dtype: str, trial: Trial) -> None:
+        self.op = op
+        self.inputs, self.keywords = trial.arguments(op, dtype)
+        self.cotangents: list[NDArray] = []
+        rng = np.random.default_rng(1)
+
+        def draw(output: NDArray) -> NDArray:
+            self.cotangents.append(np.asarray(rng.standard_normal(output.shape), dtype))
+            return self.cotangents[-1].astype(np.float64)
+
+        exact = mapped(lambda x: x.astype(np.float64), self.inputs)
+        self.expected = both_passes(op, exact | self.keywords | {"kernel": "reference"}, draw)
+
+    def errors(self, kernel: str) -> dict[str, float]:
+        cotangents = iter(self.cotangents)
+        got = both_passes(
+            self.op,
+            self.inputs | self.keywords | {"kernel": kernel},
+            lambda output: next(cotangents).astype(output.dtype, copy=False),
+        )
+        return errors_between(self.op, got, self.expected)
 
 
-@functools.lru_cache(maxsize=64)  # enough for one op, whose kernels all get the same trials
-def _expected(op: str, dtype: str, trial: Trial) -> dict[str, NDArray]:
-    return _results(op, "reference", dtype, trial, exact=True)
+_case = functools.lru_cache(maxsize=48)(_Case)  # enough for one op, whose kernels share its cases
 
 
 def _examine(op: str, kernel: str, dtype: str, trials: Sequence[Trial]) -> Outcome:
     outcome = Outcome(op, kernel, dtype)
     with ThreadPoolExecutor(wkvlab.get_num_threads()) as executor:  # the reference is the slow part
-        references = list(executor.map(functools.partial(_expected, op, dtype), trials))
-    for trial, expected in zip(trials, references, strict=True):
+        cases = list(executor.map(functools.partial(_case, op, dtype), trials))
+    for trial, case in zip(trials, cases, strict=True):
         try:
-            errors = errors_between(op, _results(op, kernel, dtype, trial), expected)
+            errors = case.errors(kernel)
         except RuntimeError as error:
             if is_refusal(error):
                 outcome.refusal = str(error)
