@@ -325,13 +325,15 @@ source("optimized/chunked/sweep.hpp", "SweepBlock.read_state", "SweepBlock.updat
 # %% [markdown]
 r"""
 Meanwhile, on cards that can copy in the background, and with operands of one bfloat16, the next
-chunk's inputs are already on their way from memory.
+chunk's inputs are already on their way from memory. Phase 1 never looks at the state, so for heads
+of up to 64 a second team of waves does it there, one chunk ahead of the first.
 
 The backward pass has the plan of rung 2. The same sweep runs in reversed time, with readers and
 writers exchanged, which is stage 1 of chapter 6's gradient. A second kernel takes all the 64-step
 pieces side by side. It does stage 2, whose sums run over the values, on the matrix cores. Stages 3
 and 4 never mix key channels, so a thread does them for one channel of one chunk, in float32,
-multiplying decays as it goes instead of keeping the table $\Lambda$.
+multiplying decays as it goes instead of keeping the table $\Lambda$. Where it finds WKV-7's decays
+mild, it gives most of that to the matrix cores too; chapter 10 says when that is safe.
 
 Our count left out phase 1, which runs on the ordinary units, and all the waiting at
 barriers. So expect the real kernel to be well short of its bound.

@@ -263,7 +263,7 @@ assert np.exp(running[2] - running[0]) == 1  # it should be exp(−1)
 r"""
 **What wkvlab does.** Its chunked GPU kernel uses chapter 6's anchors, and its CPU kernel also only
 multiplies. Every factor is a product of decays, so it is at most 1. It can underflow to zero only
-when the true weight is negligible too.
+when the true weight is negligible too. The one exception comes at the end of the next section.
 
 ## 4. The shortcut for the decay's gradient
 
@@ -304,6 +304,12 @@ answer is zero. And if $dr$ and $dk$ have been rounded to bfloat16 first, $\vare
 times larger.
 
 **What wkvlab does.** It computes $d\lambda$ itself, from products that leave $\lambda$ out.
+
+One kernel takes both shortcuts, the quotient and the running sum, but only after it has looked.
+WKV-7's bfloat16 gradient on NVIDIA cards tests each block of 64 steps and 32 channels. If every
+$\lambda$ is at least $2^{-10}$, and every chunk's product at least $2^{-40}$, the quotient cannot
+overflow and $\varepsilon / \lambda$ is far below bfloat16's own rounding. The sum also starts afresh
+in each chunk. Any other block goes the long way.
 
 ## 5. Inverting the triangle by doubling
 

@@ -5,8 +5,8 @@
 //
 //   the keys' team                              the state's team
 //   hands over chunk i, reads chunk i + 1       scores chunk i
-//   starts copies, inverts the feedback         reads the state
-//   decays chunk i + 1                          updates the state, writes the outputs
+//   inverts the feedback (wkv7)                 reads the state
+//   copies, decays chunk i + 1                  updates the state, writes the outputs
 #pragma once
 
 #include "optimized/chunked/sweep.hpp"
@@ -53,16 +53,16 @@ class PairedSweep : public SweepBlock<kDelta, Bfloat16, K, V> {
       Channel<kDelta> channel;
       this->read_channel(chunk, channel);
       const Chunk next = this->nth_chunk(i + 1, chunks);
-      if (!kDelta && i > 0 && this->reads() && this->wave_ == 0) this->score(Base::kDiagonals);
+      if constexpr (kDelta) {
+        meet();
+        if (i > 0) finish_scores(i);
+      } else if (i > 0 && this->reads() && this->wave_ == 0) {
+        this->score(Base::kDiagonals);
+      }
       meet();
 
       this->fetch_keys(next, thread_index());
       this->fetch_values(chunk, thread_index());
-      if constexpr (kDelta) {
-        if (i > 0) finish_scores(i);
-        meet();
-      }
-
       this->prepare_channel(chunk, bonus, channel);
       span_decay *= channel.decay[0];
       finish_copies();

@@ -176,14 +176,13 @@ std::string refusal(const Call& call) {
               name_of(call.dtype));
 }
 
-/// Every 16 rows read the whole matrix again. So the general product's larger blocks win once there
-/// are many rows, or once the matrix outgrows the cache; but it cannot use pieces for a turn.
+/// Every 16 rows read the whole matrix again, so with enough of them the general product's larger
+/// blocks win. But that cannot use pieces of the matrix for a turn.
 bool suits(const Call& call) {
-  constexpr Index kMostCached = Index{1} << 21;
+  constexpr Index kMostForEachMultiprocessor = Index{1} << 21;
   const Sizes& n = call.sizes;
-  const Index size = n.D * n.H * n.H;
   return precision_of(call) == Precision::pieces || n.B <= kTile ||
-         (size <= kMostCached && n.B <= kMostCached * card(call).multiprocessors / size);
+         n.B <= kMostForEachMultiprocessor * card(call).multiprocessors / (n.D * n.H * n.H);
 }
 
 const Registration registration(

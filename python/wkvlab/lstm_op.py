@@ -140,7 +140,7 @@ def lstm(
         bidirectional: Whether each layer also runs from a row's last step to its first.
         dropout: The share of each layer's outputs that the next layer does not see.
         seed: Chooses the dropout mask, which is the same on every kernel. Dropout needs one.
-        allow_tf32: Lets a GPU round the factors of float32 products to TF32.
+        allow_tf32: Lets a GPU round the factors of float32 products, to no less than TF32.
         kernel: "auto", or a name from `wkvlab.kernels`.
 
     Returns:
