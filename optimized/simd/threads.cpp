@@ -7,8 +7,11 @@
 #include <atomic>
 #include <chrono>
 #include <condition_variable>
+#include <fstream>
 #include <memory>
 #include <mutex>
+#include <sstream>
+#include <string>
 #include <system_error>
 #include <thread>
 #include <vector>
@@ -168,8 +171,21 @@ class Pool {
   int helpers_ = 0;
 };
 
+/// Whether the process was forked before this library was loaded, and has started no program since.
+bool was_forked() {
+  constexpr unsigned kForkedWithoutExec = 0x40;
+  std::string line;
+  std::getline(std::ifstream("/proc/self/stat"), line);
+  std::istringstream after_name(line.substr(line.rfind(')') + 1));
+  std::string skipped;
+  for (int field = 3; field < 9; ++field) after_name >> skipped;
+  unsigned flags = 0;
+  after_name >> flags;
+  return (flags & kForkedWithoutExec) != 0;
+}
+
 thread_local const Team* borrowed_team = nullptr;
-bool is_forked_child = false;
+bool is_forked_child = was_forked();
 
 /// The whole team is called, because OpenMP ends the threads that a smaller one leaves out.
 void run_on(const Team& team, Job& job) {

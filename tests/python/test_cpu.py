@@ -220,6 +220,24 @@ assert os.waitpid(child, 0)[1] == 0
 
 
 @linux_only
+def test_a_child_that_imports_wkvlab_only_after_the_fork_does_not_wait_for_lost_threads():
+    pytest.importorskip("torch")
+    code = """
+import os, signal, torch
+torch.set_num_threads(2)
+x = torch.ones(1, 256, 4, 64).exp()
+if (child := os.fork()) == 0:
+    signal.alarm(30)
+    import wkvlab
+    wkvlab.set_num_threads(2)
+    wkvlab.wkv6(x, x, x, x, x[0, 0], decay="raw")
+    os._exit(0)
+assert os.waitpid(child, 0)[1] == 0
+"""
+    subprocess.run([sys.executable, "-c", code], check=True)
+
+
+@linux_only
 def test_the_default_follows_the_affinity():
     allowed = os.sched_getaffinity(0)
     assert wkvlab.get_num_threads() == len(allowed)
