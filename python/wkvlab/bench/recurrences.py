@@ -75,4 +75,12 @@ def render(rows: list[Row]) -> str:
     heading = ["op", "(B,T,H,head)", "kernel", "ms: forward / +backward", "× floor"]
     heading += ["GiB: kept / peak", "error", "H100 target"]
     timed = table(heading, (_cells(row) for row in rows if "refused" not in row))
-    return "\n".join([timed, *dict.fromkeys(row["refused"] for row in rows if "refused" in row)])
+    notes = [
+        f"{row['op']} {tuple(row['shape'])} on {row['kernel']}: {ms:.3g} ms with the backward "
+        "pass on the calling thread"
+        for row in rows
+        if (ms := row.get("both_on_one_thread_ms"))
+    ]
+    return "\n".join(
+        [timed, *notes, *dict.fromkeys(row["refused"] for row in rows if "refused" in row)]
+    )

@@ -18,6 +18,10 @@ from wkvlab.registry import OPS
 Tensor = torch.Tensor
 Row = dict[str, Any]
 
+SHORT_MS = 1.0
+"""Under this, it shows that torch hands each backward pass to a thread that it must wake. A model
+pays that once for all its layers, so such calls are also timed without it."""
+
 
 @dataclass(frozen=True)
 class Workload:
@@ -130,7 +134,14 @@ class Case:
         inputs = list(self.inputs.values())
         with torch.no_grad():
             forward_ms = median_ms(forward)
-        both_ms = median_ms(lambda: torch.autograd.grad(forward(), inputs, self.dy))
+
+        def both() -> object:
+            return torch.autograd.grad(forward(), inputs, self.dy)
+
+        times = {"forward_ms": forward_ms, "both_ms": median_ms(both)}
+        if times["both_ms"] < SHORT_MS:
+            with torch.autograd.set_multithreading_enabled(False):
+                times["both_on_one_thread_ms"] = median_ms(both)
 
         before = torch.cuda.memory_allocated()
         torch.cuda.reset_peak_memory_stats()
@@ -143,8 +154,7 @@ class Case:
             "shape": list(self.workload.shape),
             "dtype": self.workload.dtype,
             "kernel": kernel,
-            "forward_ms": forward_ms,
-            "both_ms": both_ms,
+            **times,
             "forward_floor_ms": forward_floor,
             "both_floor_ms": both_floor,
             "kept_gib": kept / 2**30,
