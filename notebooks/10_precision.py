@@ -308,8 +308,8 @@ times larger.
 One kernel takes both shortcuts, the quotient and the running sum, but only after it has looked.
 WKV-7's bfloat16 gradient on NVIDIA cards tests each block of 64 steps and 32 channels. If every
 $\lambda$ is at least $2^{-10}$, and every chunk's product at least $2^{-40}$, the quotient cannot
-overflow and $\varepsilon / \lambda$ is far below bfloat16's own rounding. The sum also starts afresh
-in each chunk. Any other block goes the long way.
+overflow and $\varepsilon / \lambda$ is far below bfloat16's own rounding. The sum also starts
+afresh in each chunk. Any other block goes the long way.
 
 ## 5. Inverting the triangle by doubling
 
