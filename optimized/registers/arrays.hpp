@@ -5,6 +5,7 @@
 #include <string>
 
 #include "optimized/gpu/copy.hpp"
+#include "optimized/gpu/decay.hpp"
 #include "optimized/gpu/head.hpp"
 #include "optimized/gpu/segments.hpp"
 #include "optimized/gpu/wide.hpp"
@@ -112,7 +113,7 @@ template <class Sum, int N>
 WKVLAB_DEVICE Pack<Sum, N> decay_factors(Decay form, const Pack<Sum, N>& w) {
   // One branch for the whole pack, so that its exponentials overlap.
   const auto in = [&](Decay known) {
-    return tabulate<N>([&](int i) { return decay_factor(known, w.at[i]); });
+    return tabulate<N>([&](int i) { return nearest_decay_factor(known, w.at[i]); });
   };
   if (form == Decay::sigmoid) return in(Decay::sigmoid);
   if (form == Decay::raw) return in(Decay::raw);

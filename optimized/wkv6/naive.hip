@@ -1,6 +1,7 @@
 // The first rung: the reference's loop on the GPU. A sum down a column of the state falls to one
 // thread, and so does a sum along a row. A barrier stands wherever the threads change direction.
 
+#include "optimized/gpu/decay.hpp"
 #include "optimized/gpu/sum_parts.hpp"
 #include "optimized/naive/loop.hpp"
 
@@ -19,7 +20,9 @@ struct Wkv6 {
   Series<Sum> dw{call.d_in.w, head}, dy{call.d_out.y, head};
   Sum scale = static_cast<Sum>(call.scale);
 
-  WKVLAB_DEVICE Sum lambda(Index t, Index i) const { return decay_factor(call.decay, w[t][i]); }
+  WKVLAB_DEVICE Sum lambda(Index t, Index i) const {
+    return nearest_decay_factor(call.decay, w[t][i]);
+  }
   WKVLAB_DEVICE Sum u(Index i) const { return load<Sum>(call.in.u, call.in.u.offset(head.h, i)); }
 
   WKVLAB_DEVICE Sum bonus(Index t) const {

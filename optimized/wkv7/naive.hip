@@ -1,6 +1,7 @@
 // The first rung: the reference's loop on the GPU. A sum down a column of the state falls to one
 // thread, and so does a sum along a row. A barrier stands wherever the threads change direction.
 
+#include "optimized/gpu/decay.hpp"
 #include "optimized/naive/loop.hpp"
 
 namespace wkvlab::WKVLAB_TARGET::naive {
@@ -20,7 +21,9 @@ struct Wkv7 {
   Series<Sum> dy{call.d_out.y, head};
   Sum scale = static_cast<Sum>(call.scale);
 
-  WKVLAB_DEVICE Sum lambda(Index t, Index i) const { return decay_factor(call.decay, w[t][i]); }
+  WKVLAB_DEVICE Sum lambda(Index t, Index i) const {
+    return nearest_decay_factor(call.decay, w[t][i]);
+  }
 
   WKVLAB_DEVICE void update(Index t, Index j, const Matrix<Sum>& S) const {
     const Sum z = dot(a[t], S.column(j));

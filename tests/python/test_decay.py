@@ -84,6 +84,15 @@ def test_a_state_that_hardly_decays(subject):
     )
 
 
+@each_subject(*MATRIX_OPS, dtypes=("float32",))
+@pytest.mark.parametrize("decay", ["log", "raw", "sigmoid"])
+def test_256_steps_that_hardly_decay_keep_the_usual_limit(subject, decay):
+    """Every step repeats one rounding of λ. Those of a card's own exponential are the coarsest."""
+    inputs = subject.inputs(B=1, T=256, H=1, K=4)
+    for loss in np.geomspace(1e-7, 0.04, 30) if subject.kernel.startswith("gpu.") else [0.03]:
+        subject.assert_accurate(with_wide_w(subject, inputs, w_for(decay, 1 - loss)), decay=decay)
+
+
 @each_subject("wkv7")
 def test_one_key_repeated(subject):
     inputs = subject.inputs(B=1, T=256, H=1, K=16 if subject.is_emulated else 64)
