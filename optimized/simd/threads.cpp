@@ -16,6 +16,7 @@
 #include <thread>
 #include <vector>
 
+#include "optimized/runtime/sanitizer.hpp"
 #include "optimized/simd/float_mode.hpp"
 
 namespace wkvlab::simd {
@@ -97,7 +98,10 @@ struct Job {
 
   void work(int seat) noexcept {
     const KernelFloatMode mode;
-    for (Index i = next++; i < count; i = next++) task(i, Arena(scratch + seat * scratch_bytes));
+    // Relaxed, or taking a task would order it after others and hide races from ThreadSanitizer.
+    for (Index i = 0; (i = next.fetch_add(1, std::memory_order_relaxed)) < count;) {
+      task(i, Arena(scratch + seat * scratch_bytes));
+    }
   }
 };
 
@@ -279,6 +283,11 @@ void parallel_for(int threads, Index count, Index scratch_bytes,
   const int seats = static_cast<int>(std::min<Index>(threads, count));
   const Index bytes_per_seat = (scratch_bytes / Scratch::kPage + 1) * Scratch::kPage;
   Job job{task, count, scratch.reserve(seats * bytes_per_seat), bytes_per_seat, seats};
+  for (int seat = 0; seat < seats; ++seat) {
+    const std::byte* own = job.scratch + seat * bytes_per_seat;
+    allow_access(own, scratch_bytes);
+    forbid_access(own + scratch_bytes, bytes_per_seat - scratch_bytes);
+  }
   if (seats == 1) {
     job.work(0);
   } else if (borrowed_team != nullptr && borrowed_team->size() >= seats) {

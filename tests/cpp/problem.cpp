@@ -6,6 +6,7 @@
 #include <cmath>
 #include <random>
 
+#include "optimized/runtime/sanitizer.hpp"
 #include "reference/core/check.hpp"
 
 namespace wkvlab::tests {
@@ -42,6 +43,7 @@ Memory::~Memory() {
     return std::count(first, first + count, kFill) == count;
   };
   for (const auto& [bytes, lead] : blocks_) {
+    allow_access(bytes.data(), bytes.size());
     EXPECT_TRUE(is_intact(bytes.begin(), lead) && is_intact(bytes.rbegin(), kGuardBytes))
         << "written outside an array of " << bytes.size() - lead - kGuardBytes << " bytes";
   }
@@ -50,7 +52,10 @@ Memory::~Memory() {
 void* Memory::allocate(Index bytes, Index shift) {
   const Index lead = kGuardBytes + shift;
   blocks_.push_back({std::vector(lead + bytes + kGuardBytes, kFill), lead});
-  return blocks_.back().bytes.data() + lead;
+  std::byte* array = blocks_.back().bytes.data() + lead;
+  forbid_access(array - lead, lead);
+  forbid_access(array + bytes, kGuardBytes);
+  return array;
 }
 
 View Memory::allocate_result(View dense) {

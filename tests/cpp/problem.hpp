@@ -11,7 +11,8 @@
 
 namespace wkvlab::tests {
 
-/// Arrays that start out as NaN, each between guard bytes that are checked at the end.
+/// Arrays that start out as NaN, each between guard bytes that are checked at the end. Under
+/// AddressSanitizer, even reading one of those is an error.
 class Memory {
  public:
   Memory() = default;

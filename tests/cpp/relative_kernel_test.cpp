@@ -16,14 +16,16 @@ struct Case {
   Settings settings;
 };
 
-/// Whole 16-byte packs, odd sizes, and windows that leave gaps between them.
+/// Whole 16-byte packs, odd sizes, windows that leave gaps between them, and just over a block.
 const std::vector<Case> kCases = {
     {{.B = 3, .T = 24, .H = 5, .C = 8, .D = 40, .G = 2, .N = 8, .O = 16, .P = 30, .W = 2},
      {.style = 0, .kernel_size = 2}},
     {{.B = 3, .T = 7, .H = 1, .C = 3, .D = 7, .G = 1, .N = 3, .O = 5, .P = 50, .W = 3},
      {.style = 1, .kernel_size = 3, .stride = 2, .padding = 4, .dilation = 3}},
     {{.B = 3, .T = 12, .H = 2, .C = 9, .D = 16, .G = 3, .N = 8, .O = 2, .P = 14, .W = 2},
-     {.style = 1, .kernel_size = 2, .stride = 6, .padding = 1, .dilation = 2}}};
+     {.style = 1, .kernel_size = 2, .stride = 6, .padding = 1, .dilation = 2}},
+    {{.B = 3, .T = 45, .H = 1, .C = 33, .D = 66, .G = 5, .N = 32, .O = 17, .P = 47, .W = 2},
+     {.style = 0, .kernel_size = 2, .padding = 1}}};
 
 class Relative : public EachKernel {
  protected:
@@ -55,7 +57,7 @@ class Relative : public EachKernel {
 TEST_P(Relative, WritesEachResultWholeAndNothingElse) {
   for (const Case& given : kCases) {
     const Results expected = reference_results(random_call(given, DType::float64));
-    for (const DType dtype : {DType::float32, DType::bfloat16}) {
+    for (const DType dtype : {DType::float64, DType::float32, DType::bfloat16}) {
       for (const bool shifted : {false, true}) {
         const Call problem = random_call(given, dtype);
         memory.shifts_results = shifted;

@@ -4,16 +4,7 @@
 
 #include <new>
 
-#if defined(__SANITIZE_ADDRESS__)
-#define WKVLAB_ASAN
-#elif defined(__has_feature)
-#if __has_feature(address_sanitizer)
-#define WKVLAB_ASAN
-#endif
-#endif
-#if defined(WKVLAB_ASAN)
-#include <sanitizer/asan_interface.h>
-#endif
+#include "optimized/runtime/sanitizer.hpp"
 
 #if !defined(WKVLAB_PORTABLE_FIBERS)
 // swapcontext makes a system call each time; saving the six callee-saved registers does not.
@@ -65,9 +56,7 @@ void Fiber::restart(void (*entry)()) {
   stack_ = stack;
   stack_bytes_ = kStackBytes;
   entry_ = entry;
-#if defined(WKVLAB_ASAN)
-  ASAN_UNPOISON_MEMORY_REGION(stack_, stack_bytes_);  // of the frames that never returned
-#endif
+  allow_access(stack_, stack_bytes_);  // to the frames that never returned
 #if defined(WKVLAB_PORTABLE_FIBERS)
   getcontext(&context_);
   context_.uc_stack.ss_sp = stack;

@@ -1,0 +1,36 @@
+# Instruments the library and the C++ tests' kernels with -fsanitize=${WKVLAB_SANITIZE}. What gains
+# nothing from it keeps its flags, so that ccache has those objects from the ordinary build.
+
+set(flags -g1 -fno-omit-frame-pointer -fsanitize=${WKVLAB_SANITIZE} -fno-sanitize-recover=all
+  # These checks double the time to compile, and AddressSanitizer reports the accesses they foresee.
+  -fno-sanitize=null,vptr,object-size,pointer-overflow)
+
+set(targets wkvlab_c)
+if(NOT WKVLAB_SANITIZE STREQUAL "thread")  # the reference starts no threads
+  list(APPEND targets wkvlab_reference)
+endif()
+get_directory_property(kernel_targets DIRECTORY optimized BUILDSYSTEM_TARGETS)
+list(FILTER kernel_targets EXCLUDE REGEX "kernels$|gpu$")
+get_property(families GLOBAL PROPERTY WKVLAB_FAMILIES)
+list(TRANSFORM families PREPEND wkvlab_tests_ OUTPUT_VARIABLE test_kernel_targets)
+
+foreach(target IN LISTS targets kernel_targets test_kernel_targets)
+  target_compile_options(${target} PRIVATE ${flags})
+  if(target MATCHES "simd")
+    # With UBSan, or with checks inline, these unrolled loops take many minutes to compile.
+    target_compile_options(${target} PRIVATE -fno-sanitize=undefined,float-cast-overflow
+      $<$<CXX_COMPILER_ID:GNU>:--param=asan-instrumentation-with-call-threshold=0>)
+  else()
+    target_compile_options(${target} PRIVATE -O1)
+  endif()
+  if(target MATCHES "simd|emulated")  # dear there, and that code keeps no views of temporaries
+    target_compile_options(${target} PRIVATE -fno-sanitize-address-use-after-scope)
+  endif()
+endforeach()
+
+if(NOT WKVLAB_SANITIZE STREQUAL "thread")
+  # One marks the bytes around each array, and the other runs conversions that are all in a header.
+  set_source_files_properties(tests/cpp/problem.cpp tests/cpp/dtype_test.cpp DIRECTORY tests/cpp
+                              PROPERTIES COMPILE_OPTIONS "${flags};-O1")
+endif()
+target_link_options(wkvlab_tests PRIVATE -fsanitize=${WKVLAB_SANITIZE})
