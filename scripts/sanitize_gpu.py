@@ -21,7 +21,13 @@ from wkvlab.trials import Trial, trials_of
 
 _MATRIX_STATES = [
     Trial("two checkpoints", {"B": 1, "T": 67, "H": 1, "K": 64}),
-    Trial("head 128", {"B": 1, "T": 17, "H": 1, "K": 128}),
+    Trial(
+        "strong decay in an unusual call",
+        {"B": 1, "T": 67, "H": 1, "K": 48},
+        {"mask": [np.arange(67) % 7 != 3]},
+        log_decays=np.array([-20, -1]),
+    ),
+    Trial("head 128", {"B": 1, "T": 65, "H": 1, "K": 128}),
     Trial("head 256", {"B": 1, "T": 2, "H": 1, "K": 256}),
     Trial("odd sizes", {"B": 2, "T": 3, "H": 1, "K": 7, "V": 5}),
 ]
@@ -62,11 +68,11 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("--op", action="append", choices=list(ALL_OPS))
     parser.add_argument("--dtype", action="append", choices=list(LIMITS))
-    parser.add_argument("--kind", choices=["gpu", "emulated"], default="gpu")
+    parser.add_argument("--kernel", default="gpu", help="a kernel's name, or the start of it")
     args = parser.parse_args()
     for op in args.op or ALL_OPS:
         for kernel in wkvlab.kernels(op):
-            if not kernel.name.startswith(args.kind):
+            if not kernel.name.startswith(args.kernel):
                 continue
             if not kernel.available:
                 sys.exit(f"{kernel.name} cannot run: {kernel.reason}")

@@ -74,6 +74,7 @@ class Layers {
 
   void backward() {
     std::vector<Kept> kept;
+    kept.reserve(call_.settings.layers);
     for (Index index = 0; index < call_.settings.layers; ++index) kept.push_back(take_kept(index));
     const View dz = take(context_.workspace, operands_, gates_);
     move({call_.d_out.*lstm::kY}, h_steps(), n_.O, n_.O, kNoDropout);
