@@ -3,6 +3,7 @@ from pathlib import Path
 
 import pytest
 
+import wkvlab
 from wkvlab import _core
 
 ROOT = Path(__file__).resolve().parents[2]
@@ -19,6 +20,14 @@ def pytest_configure(config):
 def pytest_runtest_setup(item):
     if item.get_closest_marker("gpu") and (reason := _core.gpu_unavailable()):
         pytest.skip(reason)
+
+
+@pytest.fixture
+def restored_cpu_settings():
+    instruction_set = _core.instruction_set()
+    yield
+    _core.set_instruction_set(instruction_set)
+    wkvlab.set_num_threads(None)
 
 
 @pytest.fixture(scope="session")

@@ -17,14 +17,7 @@ from wkvlab.cli import info
 from wkvlab.registry import OPS
 
 linux_only = pytest.mark.skipif(sys.platform != "linux", reason="needs /proc and CPU affinity")
-
-
-@pytest.fixture(autouse=True)
-def restore_settings():
-    instruction_set = _core.instruction_set()
-    yield
-    _core.set_instruction_set(instruction_set)
-    wkvlab.set_num_threads(None)
+pytestmark = pytest.mark.usefixtures("restored_cpu_settings")
 
 
 @pytest.fixture(params=["baseline", "avx2", "avx512", "neon"])

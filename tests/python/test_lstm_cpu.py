@@ -9,14 +9,7 @@ from wkvlab import _core
 from wkvlab.registry import ALL_OPS
 from wkvlab.request import arguments_of, request_of
 
-
-@pytest.fixture(autouse=True)
-def restore_settings():
-    instruction_set = _core.instruction_set()
-    yield
-    _core.set_instruction_set(instruction_set)
-    wkvlab.set_num_threads(None)
-
+pytestmark = pytest.mark.usefixtures("restored_cpu_settings")
 
 CUTS = {
     "threads share the rows": {"B": 23, "T": 6, "hidden": 70, "dropout": 0.3, "seed": 1},
