@@ -42,7 +42,7 @@ class Arena {
   Index used_ = 0;
 };
 
-/// What a kernel may use besides its call. It never allocates and never waits for the device.
+/// What a kernel may use besides its call. On a GPU it neither allocates nor waits.
 ///
 /// A kernel is run twice: first as a dry run, in which it takes its arrays from the arenas and
 /// computes nothing, so that the caller learns their sizes. What it takes may depend on shapes,
