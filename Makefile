@@ -21,7 +21,7 @@ test:  ## Run the GoogleTest and pytest suites
 	@scripts/build tests
 	build/main/tests/cpp/wkvlab_tests --gtest_brief=1
 	ctest --test-dir build/main -R 'simd_isolation|own_kernel' --no-tests=error --output-on-failure
-	$(BIN)/pytest -q
+	$(BIN)/pytest -q -n auto --maxprocesses 4 --dist loadfile
 
 docs: build  ## Build the manual and the book into build/docs
 	@scripts/setup docs

@@ -10,7 +10,8 @@ if(NOT WKVLAB_SANITIZE STREQUAL "thread")  # the reference starts no threads
   list(APPEND targets wkvlab_reference)
 endif()
 get_directory_property(kernel_targets DIRECTORY optimized BUILDSYSTEM_TARGETS)
-list(FILTER kernel_targets EXCLUDE REGEX "kernels$|gpu$")
+# The instruction sets share one source, so one of them stands for all. scripts/sanitize selects it.
+list(FILTER kernel_targets EXCLUDE REGEX "(kernels|gpu|baseline|avx512)$")
 get_property(families GLOBAL PROPERTY WKVLAB_FAMILIES)
 list(TRANSFORM families PREPEND wkvlab_tests_ OUTPUT_VARIABLE test_kernel_targets)
 
@@ -21,7 +22,7 @@ foreach(target IN LISTS targets kernel_targets test_kernel_targets)
     target_compile_options(${target} PRIVATE -fno-sanitize=undefined,float-cast-overflow
       $<$<CXX_COMPILER_ID:GNU>:--param=asan-instrumentation-with-call-threshold=0>)
   else()
-    target_compile_options(${target} PRIVATE -O1)
+    target_compile_options(${target} PRIVATE -Og)
   endif()
   if(target MATCHES "simd|emulated")  # dear there, and that code keeps no views of temporaries
     target_compile_options(${target} PRIVATE -fno-sanitize-address-use-after-scope)
@@ -31,6 +32,8 @@ endforeach()
 if(NOT WKVLAB_SANITIZE STREQUAL "thread")
   # One marks the bytes around each array, and the other runs conversions that are all in a header.
   set_source_files_properties(tests/cpp/problem.cpp tests/cpp/dtype_test.cpp DIRECTORY tests/cpp
-                              PROPERTIES COMPILE_OPTIONS "${flags};-O1")
+                              PROPERTIES COMPILE_OPTIONS "${flags};-Og")
 endif()
-target_link_options(wkvlab_tests PRIVATE -fsanitize=${WKVLAB_SANITIZE})
+foreach(program wkvlab_tests own_kernel)
+  target_link_options(${program} PRIVATE -fsanitize=${WKVLAB_SANITIZE})
+endforeach()
