@@ -97,18 +97,26 @@ def verify(known):
 
 
 def keep_calling(*functions):
-    """Starts a daemon thread for each, which repeats it. Returns once each has been through."""
-    started = threading.Barrier(len(functions) + 1)
+    """Starts a daemon thread for each, which repeats it. Once each has been through, returns a
+    function that ends them."""
+    started, ending = threading.Barrier(len(functions) + 1), threading.Event()
 
     def repeat(function):
         function()
         started.wait()
-        while True:
+        while not ending.is_set():
             function()
 
-    for function in functions:
-        threading.Thread(target=repeat, args=(function,), daemon=True).start()
+    def end():
+        ending.set()
+        for thread in threads:
+            thread.join()
+
+    threads = [threading.Thread(target=repeat, args=(f,), daemon=True) for f in functions]
+    for thread in threads:
+        thread.start()
     started.wait()
+    return end
 
 
 def in_a_fork(function):
@@ -189,7 +197,7 @@ def data_loader():
 
     calls = [call.in_torch("cpu") for call in calls_on("cpu")]
     known = with_serial_digests(calls)
-    keep_calling(calls[0].results)
+    end_calling = keep_calling(calls[0].results)
 
     class Digests(torch.utils.data.Dataset):
         def __len__(self):
@@ -202,6 +210,7 @@ def data_loader():
         Digests(), batch_size=None, num_workers=2, multiprocessing_context="fork"
     )
     assert list(loader) == [expected for _, expected in known]
+    end_calling()  # torch aborts the process if Python exits while a thread is in one of its ops
 
 
 def separate_streams():
