@@ -2,6 +2,7 @@
 # nothing from it keeps its flags, so that ccache has those objects from the ordinary build.
 
 set(flags -g1 -fno-omit-frame-pointer -fsanitize=${WKVLAB_SANITIZE} -fno-sanitize-recover=all
+  -fdebug-prefix-map=${CMAKE_BINARY_DIR}=.  # or ccache could not serve another clone
   # These checks double the time to compile, and AddressSanitizer reports the accesses they foresee.
   -fno-sanitize=null,vptr,object-size,pointer-overflow)
 
