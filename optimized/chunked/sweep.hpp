@@ -66,6 +66,7 @@ class SweepBlock {
     for (int i = 0; i < chunks; ++i) {
       keep_checkpoint(i, chunks);
       if (kTakeTurns) start_fetch(chunk);
+      if (kTakeTurns && i + 2 < chunks) warm_cache_after(chunk);
       finish_copies();
       __syncthreads();
       Operand<T> values[kSlabs];
@@ -163,6 +164,22 @@ class SweepBlock {
   WKVLAB_DEVICE void start_fetch(const Chunk& chunk) {
     fetch_keys(chunk, thread_index());
     fetch_values(chunk, pinned_thread());
+  }
+
+  /// Loads that are not staged are waited for, so let those of the next chunk, which must be a
+  /// whole one, at least find the cache.
+  WKVLAB_DEVICE void warm_cache_after(const Chunk& chunk) const {
+    const int row = kTile + thread_index() % kTile;
+    const int column = thread_index() / kTile * kTile;
+    const auto warm = [&](const Array& array, int first_column) {
+      const Rows rows = chunk.rows(array, first_column);
+      if (column >= rows.columns) return;
+      prefetch(array.view.as<std::byte>() + rows.offset(row, column) * size_of(array.view.dtype));
+    };
+    WKVLAB_UNROLL
+    for (int i = 0; i < 2 * N; ++i) warm(sweep_.keys.activations[i], 0);
+    warm(sweep_.keys.w, 0);
+    if (column < V) warm(sweep_.values, block_column_);
   }
 
   WKVLAB_DEVICE void read_values(Operand<T> (&values)[kSlabs]) {
