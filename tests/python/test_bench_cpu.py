@@ -4,15 +4,10 @@ import json
 
 import pytest
 
-import wkvlab
 from wkvlab.bench import cpu
 from wkvlab.registry import OPS
 
-
-@pytest.fixture(autouse=True)
-def restore_threads():
-    yield
-    wkvlab.set_num_threads(None)
+pytestmark = pytest.mark.usefixtures("restored_cpu_settings")
 
 
 def test_every_op_is_checked_timed_and_shown():

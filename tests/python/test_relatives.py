@@ -125,24 +125,21 @@ def test_each_family_of_matrix_cores(op, kernel):
 
 
 @each_relative
+@pytest.mark.usefixtures("restored_cpu_settings")
 def test_threads_and_instruction_sets(op):
     sizes = (
         {"T": 200, "P": 300, "D": 64, "N": 24} if op == "rope" else {"C": 100, "out": 210, "T": 300}
     )
     problem = typical(op, **sizes)
-    cotangents, usual = problem.cotangents(), _core.instruction_set()
+    cotangents = problem.cotangents()
     expected = problem.exact_results(cotangents, "cpu")
-    try:
-        for name in _core.instruction_sets():
-            _core.set_instruction_set(name)
-            wkvlab.set_num_threads(1)
-            alone = problem.results("cpu", cotangents)
-            problem.assert_close(alone, expected)
-            wkvlab.set_num_threads(5)
-            assert_same_bits(problem.results("cpu", cotangents), alone)
-    finally:
-        _core.set_instruction_set(usual)
-        wkvlab.set_num_threads(None)
+    for name in _core.instruction_sets():
+        _core.set_instruction_set(name)
+        wkvlab.set_num_threads(1)
+        alone = problem.results("cpu", cotangents)
+        problem.assert_close(alone, expected)
+        wkvlab.set_num_threads(5)
+        assert_same_bits(problem.results("cpu", cotangents), alone)
 
 
 @each_kernel_of(*WINDOWED)
