@@ -4,7 +4,7 @@
 //   WKVLAB_NVIDIA   32 lanes, mma          WKVLAB_RDNA3   32 lanes, WMMA (gfx11)
 //   WKVLAB_CDNA     64 lanes, MFMA         WKVLAB_RDNA4   32 lanes, WMMA (gfx12)
 //
-// None is defined for an AMD card without matrix cores. Each build lives in a namespace of its own,
+// None is defined for an AMD card without these instructions. Each build has its own namespace,
 // wkvlab::WKVLAB_TARGET, so that one library can hold a GPU build beside several emulated ones.
 #pragma once
 
@@ -20,7 +20,7 @@
 #if !defined(__HIP_DEVICE_COMPILE__) || defined(__gfx90a__) || defined(__gfx940__) || \
     defined(__gfx941__) || defined(__gfx942__) || defined(__gfx950__)
 #define WKVLAB_CDNA
-#elif defined(__GFX11__)
+#elif defined(__GFX11__) && __has_builtin(__builtin_amdgcn_wmma_f32_16x16x16_bf16_w32)
 #define WKVLAB_RDNA3
 #elif defined(__gfx1200__) || defined(__gfx1201__) || defined(__gfx12_generic__)
 #define WKVLAB_RDNA4
