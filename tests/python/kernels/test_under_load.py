@@ -38,6 +38,14 @@ def test_threads_on_separate_streams():
     run("separate_streams")
 
 
+@pytest.mark.gpu
+def test_a_call_on_the_second_card_leaves_the_first_alone():
+    torch = pytest.importorskip("torch")
+    if torch.version.cuda is None or torch.cuda.device_count() < 2:
+        pytest.skip("needs two NVIDIA cards")
+    run("second_card")
+
+
 @pytest.mark.parametrize(
     "scenario",
     [

@@ -17,6 +17,7 @@ from dataclasses import dataclass, replace
 
 import wkvlab
 from wkvlab import _core, recall
+from wkvlab.accuracy import relative_error
 from wkvlab.adapters import to_numpy
 from wkvlab.adapters.numpy import prepare
 from wkvlab.checking.kernel_check import both_passes
@@ -264,6 +265,27 @@ def separate_streams():
     with ThreadPoolExecutor(len(known)) as executor:
         for _ in range(2):
             list(executor.map(work, known))
+
+
+def second_card():
+    """A call on cuda:1 is right, and makes no context on card 0, which is the current one."""
+    import torch
+
+    call = Call("wkv7", "auto", *case_arguments("wkv7", ALL_OPS["wkv7"].cases.quick[-1], "float32"))
+    got, expected = call.in_torch("cuda:1").results(), call.results()
+    for name, x in got.items():
+        assert x.device == torch.device("cuda:1")
+        assert relative_error(to_numpy(x), expected[name]) < 1e-4, name
+
+    def has_context(ordinal):
+        driver = ctypes.CDLL("libcuda.so.1")
+        device, flags, is_active = (ctypes.c_int() for _ in range(3))
+        assert driver.cuDeviceGet(ctypes.byref(device), ordinal) == 0
+        state = ctypes.byref(flags), ctypes.byref(is_active)
+        assert driver.cuDevicePrimaryCtxGetState(device, *state) == 0
+        return bool(is_active.value)
+
+    assert (has_context(0), has_context(1)) == (False, True)
 
 
 class _MallocInfo(ctypes.Structure):
