@@ -290,13 +290,14 @@ void run(const Call& call, Context& context) {
                                 static_cast<Sum>(rules.frequency_penalty), Divider(n.N)});
     });
   }
+  // Outside the lambda, where nvcc 12.0 would garble the designators.
+  const Arguments arguments{.scores = scores,
+                            .uniform = call.input("uniform"),
+                            .tokens = call.output("token").as<Token>(),
+                            .rules = rules,
+                            .id_bits = static_cast<int>(std::bit_width(static_cast<Key>(n.N - 1)))};
   with_element_type(scores.dtype, [&]<class T>(T /*zero*/) {
-    launch<Shared>(context, select<T>, n.B, kThreads,
-                   {.scores = scores,
-                    .uniform = call.input("uniform"),
-                    .tokens = call.output("token").as<Token>(),
-                    .rules = rules,
-                    .id_bits = static_cast<int>(std::bit_width(static_cast<Key>(n.N - 1)))});
+    launch<Shared>(context, select<T>, n.B, kThreads, arguments);
   });
 }
 
