@@ -32,15 +32,20 @@ function(wkvlab_objects_of result target)
   set(${result} "$<FILTER:$<TARGET_OBJECTS:${target}>,EXCLUDE,[.][gp]ch$>" PARENT_SCOPE)
 endfunction()
 
-# With a base directory, ccache serves every copy of the sources, wherever it lies.
 find_program(CCACHE ccache)
 if(CCACHE)
-  # This saves a run of the preprocessor. HIP's list of headers lacks those of the device's pass.
-  set(CXX_mode CCACHE_DEPEND=1)
+  # With a base directory, ccache serves every copy of the sources, wherever it lies. But clang's
+  # precompiled headers hold the paths of the copy that made them.
+  set(ccache_CUDA CCACHE_BASEDIR=${WKVLAB_ROOT})
+  set(ccache_HIP ${ccache_CUDA})
+  if(CMAKE_CXX_COMPILER_ID STREQUAL "GNU")
+    set(ccache_CXX ${ccache_CUDA})
+  endif()
+  # The first saves a run of the preprocessor, and the second is for precompiled headers.
+  list(APPEND ccache_CXX CCACHE_DEPEND=1 CCACHE_SLOPPINESS=pch_defines,time_macros)
   foreach(language CXX CUDA HIP)
     if(NOT DEFINED CMAKE_${language}_COMPILER_LAUNCHER)
-      set(CMAKE_${language}_COMPILER_LAUNCHER env CCACHE_BASEDIR=${WKVLAB_ROOT} ${${language}_mode}
-          CCACHE_SLOPPINESS=pch_defines,time_macros ${CCACHE})  # for precompiled headers
+      set(CMAKE_${language}_COMPILER_LAUNCHER env ${ccache_${language}} ${CCACHE})
     endif()
   endforeach()
 endif()
