@@ -96,19 +96,19 @@ struct GlaArrays : PlainValues {
 
 extern template class KernelsOf<GlaArrays>;
 
-/// On an H200 these two rungs gave a wrong dk, which the emulator does not reproduce. Until that is
-/// explained, a real card runs only their forward pass. See docs/delta-rule.md.
-inline bool is_trusted(const Call& call) { return call.pass == Pass::forward && !call.saving; }
-
 inline std::string grouped_refusal(const Call& call) {
-  if (backend().kind() == Backend::Kind::gpu && !is_trusted(call)) {
-    return "its gradients are not right on a real card, and a gradient is wanted";
-  }
   if (call.sizes.K <= GlaArrays::kLargestHead) return refusal(call);
   return text("K must be at most ", GlaArrays::kLargestHead, ", got ", call.sizes.K);
 }
 
-inline bool suits_grouped(const Call& call) { return is_trusted(call) && suits_chunked(call); }
+/// "auto" takes these two rungs only for such calls, until a card has confirmed their gradients.
+inline bool wants_no_gradient(const Call& call) {
+  return call.pass == Pass::forward && !call.saving;
+}
+
+inline bool suits_grouped(const Call& call) {
+  return wants_no_gradient(call) && suits_chunked(call);
+}
 
 /// The planner makes this the chunked or the split rung.
 template <Planner kPlan>

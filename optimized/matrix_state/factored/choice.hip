@@ -24,7 +24,7 @@ std::string refusal(const Call& call) {
 
 /// The matrix cores have nothing to offer a sequence of a step or two, and in a tiny call the
 /// roundings do not average out. A few long sequences are left to the split rung, where no gradient
-/// is wanted (see `is_trusted` in optimized/gla/chunked.hpp).
+/// is wanted (see `wants_no_gradient` in optimized/gla/chunked.hpp).
 bool suits(const Call& call) {
   const Sizes& n = call.sizes;
   const Index cost_of_splitting = call.in.w.rank < 4 ? 5 : n.K > 64 ? 3 : 1;

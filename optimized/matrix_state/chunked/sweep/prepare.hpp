@@ -78,7 +78,9 @@ class BandPreparation {
     RoundedTile<T> readers[N];
     WKVLAB_UNROLL
     for (int n = 0; n < N; ++n) {
-      const Tile from_start = exp2_of(reads_after<Algebra>(reader(n)) ? decays.after : before);
+      // Not exp2_of(c ? a : b), which nvcc 13.0 miscompiles: see docs/extending.md.
+      const Tile from_start =
+          reads_after<Algebra>(reader(n)) ? exp2_of(decays.after) : exp2_of(before);
       readers[n] = round_to<T>((x.of[reader(n)] * from_start).at);
       put_(reader(n), half, readers[n]);
     }
