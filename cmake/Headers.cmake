@@ -1,4 +1,5 @@
-# The header-only libraries that the project uses: an installed copy, else a pinned release.
+# The header-only libraries that the project uses: an installed copy that is new enough, else a
+# pinned release.
 include_guard()
 
 set(WKVLAB_RELEASES "https://github.com/xtensor-stack" CACHE STRING
@@ -19,20 +20,23 @@ function(wkvlab_fetch_headers name version sha256 advice)
     endif()
     if(NOT got STREQUAL sha256)
       file(REMOVE ${archive})
-      message(FATAL_ERROR "${name} is not installed, and fetching ${url} failed: ${reason}.\n"
-                          "Install it, then build again:\n${advice}")
+      message(FATAL_ERROR "${name} is not installed or is too old, and fetching ${url} failed: "
+                          "${reason}.\nInstall it, then build again:\n${advice}")
     endif()
     file(ARCHIVE_EXTRACT INPUT ${archive} DESTINATION ${folder})
     file(TOUCH ${archive}.unpacked)
   endif()
-  add_library(${name} INTERFACE IMPORTED)
-  target_include_directories(${name} INTERFACE ${folder}/${name}-${version}/include)
+  if(NOT TARGET ${name})  # finding a copy that is too old has made the target
+    add_library(${name} INTERFACE IMPORTED)
+  endif()
+  set_target_properties(${name} PROPERTIES
+    INTERFACE_INCLUDE_DIRECTORIES ${folder}/${name}-${version}/include)
 endfunction()
 
 # Defines the target `xtensor`.
 function(wkvlab_find_xtensor)
   find_package(xtensor CONFIG QUIET)
-  if(TARGET xtensor)
+  if(xtensor_VERSION VERSION_GREATER_EQUAL 0.24)
     return()
   endif()
   set(advice "  apt install libxtensor-dev\n  conda install -c conda-forge xtensor")
@@ -46,7 +50,7 @@ endfunction()
 # Defines the target `xsimd`.
 function(wkvlab_find_xsimd)
   find_package(xsimd CONFIG QUIET)
-  if(NOT TARGET xsimd)
+  if(NOT xsimd_VERSION VERSION_GREATER_EQUAL 8.1)  # Ubuntu 22.04 has 7.6
     wkvlab_fetch_headers(xsimd 14.2.0
       21e841ab684b05331e81e7f782431753a029ef7b7d9d6d3ddab837e7782a40ee
       "  apt install libxsimd-dev\n  conda install -c conda-forge xsimd")

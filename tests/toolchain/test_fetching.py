@@ -28,8 +28,9 @@ def release(tmp_path):
     return Path(shutil.make_archive(tmp_path / "tiny/archive/1.0", "gztar", tmp_path, "tiny-1.0"))
 
 
-def test_a_release_is_fetched_once(configure, release):
-    call = f"""
+@pytest.mark.parametrize("before", ["", "add_library(tiny INTERFACE IMPORTED)"])
+def test_a_release_is_fetched_once(configure, release, before):
+    call = f"""{before}
         wkvlab_fetch_headers(tiny 1.0 {hashlib.sha256(release.read_bytes()).hexdigest()} "")
         get_target_property(folder tiny INTERFACE_INCLUDE_DIRECTORIES)
         file(READ ${{folder}}/tiny.hpp header)
@@ -51,3 +52,21 @@ def test_with_neither_it_says_what_to_install(configure, name):
     result = configure(f"wkvlab_find_{name}()", f"-DCMAKE_DISABLE_FIND_PACKAGE_{name}=ON")
     assert result.returncode != 0
     assert f"apt install lib{name}-dev" in result.text
+
+
+@pytest.mark.parametrize(
+    ("name", "version", "is_taken"),
+    [
+        ("xsimd", "7.6.0", False),
+        ("xsimd", "8.1.0", True),
+        ("xsimd", "14.2.0", True),
+        ("xtensor", "0.23.10", False),
+        ("xtensor", "0.24.3", True),
+    ],
+)
+def test_an_installed_copy_must_be_new_enough(configure, tmp_path, name, version, is_taken):
+    (tmp_path / f"{name}Config.cmake").write_text(f"add_library({name} INTERFACE IMPORTED)")
+    (tmp_path / f"{name}ConfigVersion.cmake").write_text(f"set(PACKAGE_VERSION {version})")
+    result = configure(f"wkvlab_find_{name}()", f"-D{name}_DIR={tmp_path}")
+    assert ("Fetching" not in result.text) == is_taken
+    assert (result.returncode == 0) == is_taken
