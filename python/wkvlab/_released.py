@@ -4,6 +4,7 @@ import importlib
 import sys
 
 from wkvlab.core.registry import ALL_OPS, KernelRefused
+from wkvlab.models.model.weights import GROUP_NORM_EPS
 
 MOVED = {
     "wkvlab.grader": "wkvlab.checking.grader",
@@ -24,5 +25,6 @@ def restore() -> None:
         sys.modules[old] = importlib.import_module(new)
         setattr(sys.modules[parent], name, sys.modules[old])
     vars(sys.modules["wkvlab.host"])["is_refusal"] = _is_refusal
+    vars(sys.modules["wkvlab.models.model"])["GROUP_NORM_EPS"] = GROUP_NORM_EPS
     for name in ("wkv4", "wkv5", "wkv6", "wkv7", "token_shift", "channel_mix"):
         setattr(sys.modules["wkvlab.ops"], name, ALL_OPS[name].function)

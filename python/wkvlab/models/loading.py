@@ -5,7 +5,8 @@ import os
 from wkvlab.core.request import Precision
 from wkvlab.models.checkpoint import read_checkpoint
 from wkvlab.models.formats.common import Progress, no_progress
-from wkvlab.models.model import Model, checked_precision
+from wkvlab.models.model import Model
+from wkvlab.models.model.weights import checked_precision
 from wkvlab.models.placement import Placement
 
 

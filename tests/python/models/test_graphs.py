@@ -192,6 +192,26 @@ def test_numpy_replays_give_the_same_bits_and_follow_every_change(dtype):
     assert address() is None
 
 
+def test_a_numpy_model_replays_its_head_too_and_follows_every_change():
+    weights = random_weights("7")
+    models = Model(weights), unrecorded(weights)
+    changes = [
+        lambda model: None,
+        lambda model: model.weights.update({"head.weight": -model.weights["head.weight"]}),
+        lambda model: model.weights["ln_out.weight"].__imul__(-1),
+        lambda model: setattr(model, "output_norm_eps", 1e4),
+    ]
+    before = None
+    for change in changes:
+        results = []
+        for model in models:
+            change(model)
+            results.append(model.generate([[1, 2], [3]], max_tokens=12, seed=0))
+        assert results[0] == results[1] != before
+        assert count(models[0]) > 0
+        before = results[0]
+
+
 def test_batches_share_a_few_sizes():
     assert [recorders.rounded_rows(n) for n in (1, 2, 3, 33, 64, 65, 200)] == [
         1,
