@@ -3,8 +3,8 @@
 #include <algorithm>
 #include <cstdint>
 #include <cstdlib>
-#include <functional>
 #include <utility>
+#include <vector>
 
 #include "reference/core/error.hpp"
 
@@ -54,21 +54,25 @@ bool share_a_byte(Bytes x, Bytes y) {  // NOLINT(misc-no-recursion)
   return share_a_byte(x, y) || share_a_byte(rest, y);
 }
 
-/// A quick test that settles nearly every pair.
-bool lie_apart(const View& x, const View& y) {
-  const auto ends_before = [](const View& low, const View& high) {
-    Index above = 1;
-    Index below = 0;
-    for (int i = 0; i < kMaxRank; ++i) {
-      above += std::max<Index>(0, low.strides[i] * (low.shape[i] - 1));
-      below -= std::min<Index>(0, high.strides[i] * (high.shape[i] - 1));
+/// From a view's lowest byte to just past its highest. Comparing these settles nearly every pair.
+struct Extent {
+  std::uintptr_t begin, end;
+
+  explicit Extent(const View& view)
+      : begin(reinterpret_cast<std::uintptr_t>(view.data)), end(begin) {
+    const Index width = size_of(view.dtype);
+    for (int i = 0; i < view.rank; ++i) {
+      const Index reach = view.strides[i] * (view.shape[i] - 1) * width;
+      begin += std::min<Index>(reach, 0);
+      end += std::max<Index>(reach, 0);
     }
-    const Index reach = above * size_of(low.dtype) + below * size_of(high.dtype);
-    return reinterpret_cast<std::uintptr_t>(low.data) + reach <=
-           reinterpret_cast<std::uintptr_t>(high.data);
-  };
-  return std::less()(x.data, y.data) ? ends_before(x, y) : ends_before(y, x);
-}
+    end += width;
+  }
+
+  bool meets(const Extent& other) const { return begin < other.end && other.begin < end; }
+};
+
+bool has_memory(const View& view) { return view && view.data != nullptr; }
 
 /// Every kernel reads an element of such an input before it writes that of the output.
 bool may_replace(const Call& call, const Field<Outputs>& output, const Field<Inputs>& input) {
@@ -79,27 +83,57 @@ bool may_replace(const Call& call, const Field<Outputs>& output, const Field<Inp
   return is_its_start && (call.inplace || !call.state_map);
 }
 
-/// Throws unless `written` is apart from all of the call's arrays but itself and `replaced`.
-void check_apart(const Call& call, std::string_view prefix, std::string_view name,
-                 const View& written, const View* replaced) {
-  const auto check = [&](std::string_view what, std::string_view other, const View& view) {
-    if (&view == &written || !overlap(written, view)) return;
-    if (&view == replaced && is_same_array(written, view)) return;
-    const bool is_pool = &view == &call.in.state && call.state_map && !call.inplace;
-    throw ValueError(text(call.op->name, ": ", prefix, name, " must not share memory with ", what,
-                          other, is_pool ? " (inplace=True writes to a pool)" : ""));
+/// The arrays of a call. Each is measured once, since a call may have hundreds of pairs.
+class CallArrays {
+ public:
+  explicit CallArrays(const Call& call) : call_(call) {
+    const Op& op = *call.op;
+    const bool is_forward = call.pass == Pass::forward;
+    arrays_.reserve(op.indices.size() + (is_forward ? 1 : 2) * op.inputs.size() +
+                    op.outputs.size());
+    for (const auto& field : op.indices) add("", field.name, call.index(field));
+    for (const auto& field : op.inputs) {
+      add("the input ", field.name, call.in[field]);
+      if (!is_forward) add("the result d", field.name, call.d_in[field]);
+    }
+    for (const auto& field : op.outputs) {
+      if (is_forward) add("the result ", field.name, call.out[field]);
+      if (!is_forward) add("the cotangent d", field.name, call.d_out[field]);
+    }
+  }
+
+  /// Throws unless `written` is apart from all of them but itself and `*find_replaced()`.
+  template <class FindReplaced>
+  void check_apart(std::string_view prefix, std::string_view name, const View& written,
+                   FindReplaced find_replaced) const {
+    if (!has_memory(written)) return;
+    const Extent extent(written);
+    for (const Named& other : arrays_) {
+      if (!extent.meets(other.extent) || other.view == &written) continue;
+      if (other.view == find_replaced() && is_same_array(written, *other.view)) continue;
+      if (!overlap(written, *other.view)) continue;
+      const bool is_pool = other.view == &call_.in.state && call_.state_map && !call_.inplace;
+      throw ValueError(text(call_.op->name, ": ", prefix, name, " must not share memory with ",
+                            other.what, other.name,
+                            is_pool ? " (inplace=True writes to a pool)" : ""));
+    }
+  }
+
+ private:
+  struct Named {
+    const char* what;
+    std::string_view name;
+    const View* view;
+    Extent extent;
   };
-  const bool is_forward = call.pass == Pass::forward;
-  for (const auto& field : call.op->indices) check("", field.name, call.index(field));
-  for (const auto& field : call.op->inputs) {
-    check("the input ", field.name, call.in[field]);
-    if (!is_forward) check("the result d", field.name, call.d_in[field]);
+
+  void add(const char* what, std::string_view name, const View& view) {
+    if (has_memory(view)) arrays_.push_back({what, name, &view, Extent(view)});
   }
-  for (const auto& field : call.op->outputs) {
-    if (is_forward) check("the result ", field.name, call.out[field]);
-    if (!is_forward) check("the cotangent d", field.name, call.d_out[field]);
-  }
-}
+
+  const Call& call_;
+  std::vector<Named> arrays_;
+};
 
 }  // namespace
 
@@ -114,8 +148,8 @@ bool is_same_array(const View& x, const View& y) {
 }
 
 bool overlap(const View& x, const View& y) {
-  if (!x || !y || x.data == nullptr || y.data == nullptr || x.device != y.device) return false;
-  return !lie_apart(x, y) && x.size() > 0 && y.size() > 0 && share_a_byte(Bytes(x), Bytes(y));
+  if (!has_memory(x) || !has_memory(y) || x.device != y.device) return false;
+  return x.size() > 0 && y.size() > 0 && share_a_byte(Bytes(x), Bytes(y));
 }
 
 bool may_overlap_itself(const View& view) {
@@ -133,27 +167,32 @@ bool may_overlap_itself(const View& view) {
 }
 
 void check_overlaps(const Call& call) {
+  const CallArrays arrays(call);
   if (call.pass == Pass::forward) {
     for (const auto& output : call.op->outputs) {
-      const View* replaced = nullptr;
-      for (const auto& input : call.op->inputs) {
-        if (may_replace(call, output, input)) replaced = &call.in[input];
-      }
-      check_apart(call, "the result ", output.name, call.out[output], replaced);
+      arrays.check_apart("the result ", output.name, call.out[output], [&] {
+        const View* replaced = nullptr;
+        for (const auto& input : call.op->inputs) {
+          if (may_replace(call, output, input)) replaced = &call.in[input];
+        }
+        return replaced;
+      });
     }
     return;
   }
   for (const auto& input : call.op->inputs) {
-    const View* replaced = nullptr;
-    for (const auto& output : call.op->outputs) {
-      if (may_replace(call, output, input)) replaced = &call.d_out[output];
-    }
-    check_apart(call, "the result d", input.name, call.d_in[input], replaced);
+    arrays.check_apart("the result d", input.name, call.d_in[input], [&] {
+      const View* replaced = nullptr;
+      for (const auto& output : call.op->outputs) {
+        if (may_replace(call, output, input)) replaced = &call.d_out[output];
+      }
+      return replaced;
+    });
   }
 }
 
 void check_overlaps(const Call& call, std::string_view name, const View& written) {
-  check_apart(call, "the buffer ", name, written, nullptr);
+  CallArrays(call).check_apart("the buffer ", name, written, []() -> const View* { return {}; });
 }
 
 }  // namespace wkvlab

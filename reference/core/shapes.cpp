@@ -1,6 +1,7 @@
 #include "reference/core/shapes.hpp"
 
-#include <cctype>
+#include <array>
+#include <cstdint>
 #include <string>
 
 #include "reference/core/error.hpp"
@@ -15,7 +16,21 @@ constexpr std::array kSizes = {&Sizes::B, &Sizes::T, &Sizes::H, &Sizes::K, &Size
                                &Sizes::W, &Sizes::E, &Sizes::F, &Sizes::M};
 static_assert(kSizes.size() == kLetters.size() && kSizes.size() == sizeof(Sizes) / sizeof(Index));
 
-Index Sizes::* axis_member(char axis) { return kSizes.at(kLetters.find(axis)); }
+/// For each character, its place in kLetters, or one past them all.
+constexpr auto kPlaces = [] {
+  std::array<std::uint8_t, 256> places{};
+  places.fill(kLetters.size());
+  for (std::size_t i = 0; i < kLetters.size(); ++i) {
+    places[kLetters[i]] = static_cast<std::uint8_t>(i);
+  }
+  return places;
+}();
+
+Index Sizes::* axis_member(char axis) {
+  return kSizes.at(kPlaces[static_cast<std::uint8_t>(axis)]);
+}
+
+bool is_digit(char axis) { return axis >= '0' && axis <= '9'; }
 
 /// Such as "[B=2, T=16, H=4, V]": a size is shown once some argument has fixed it.
 std::string axes_text(const Sizes& sizes, std::string_view axes) {
@@ -23,7 +38,7 @@ std::string axes_text(const Sizes& sizes, std::string_view axes) {
   for (const char axis : axes) {
     joined += text(joined.empty() ? "" : ", ", axis);
     const Index size = axis_size(sizes, axis);
-    if (std::isdigit(axis) == 0 && size != kUnknownSize) joined += text("=", size);
+    if (!is_digit(axis) && size != kUnknownSize) joined += text("=", size);
   }
   return "[" + joined + "]";
 }
@@ -37,7 +52,7 @@ Sizes unknown_sizes() {
 }
 
 Index axis_size(const Sizes& sizes, char axis) {
-  return std::isdigit(axis) != 0 ? axis - '0' : sizes.*axis_member(axis);
+  return is_digit(axis) ? axis - '0' : sizes.*axis_member(axis);
 }
 
 void match_shape(const Op& op, std::string_view name, const View& view, std::string_view axes,
