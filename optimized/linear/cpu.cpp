@@ -74,7 +74,7 @@ class Streamed {
         lines_(by_rows_ ? product.weight : linear::transposed(product.weight)),
         share_(by_rows_ ? round_up(divide_up(kWeightsInTask, product.depth()), 4) : kInputsInTask),
         x_(product.rows() * product.depth()),
-        sums_((by_rows_ ? 1 : tasks()) * product.rows() * product.width()) {
+        sums_(by_rows_ ? 0 : tasks() * product.rows() * product.width()) {
     for (Index row = 0; row < product.rows(); ++row) {
       load(row_of(product.x, row, {0, product.depth()}),
            Rows<T>{&x_[row * product.depth()], product.depth()});
@@ -83,7 +83,13 @@ class Streamed {
 
   Index tasks() const { return divide_up(lines_.shape[0], share_); }
 
-  void run(const Routines<T>& vector, Index task) {
+  /// A task that has whole rows of the weights finishes its results, from sums of its own.
+  Index scratch_bytes() const {
+    if (!by_rows_) return 0;
+    return product_.rows() * std::min(share_, product_.width()) * Index{sizeof(T)};
+  }
+
+  void run(const Routines<T>& vector, Index task, Arena scratch) {
     const Index rows = product_.rows();
     const Index width = product_.width();
     const Index depth = product_.depth();
@@ -94,7 +100,14 @@ class Streamed {
         .count = range.count,
         .length = lines_.shape[1],
         .stride = lines_.strides[0]};
-    if (by_rows_) return vector.dot_lines(weights, rows, x_.data(), {&sums_[range.first], width});
+    if (by_rows_) {
+      T* sums = scratch.take<T>(rows * range.count);
+      vector.dot_lines(weights, rows, x_.data(), {sums, range.count});
+      for (Index row = 0; row < rows; ++row) {
+        simd::finish(product_, row, range, sums + row * range.count);
+      }
+      return;
+    }
 
     std::array<Index, kInputsInTask> active;  // the inputs that are not zero in every row
     weights.count = 0;
@@ -108,7 +121,8 @@ class Streamed {
                      {&sums_[task * rows * width], width});
   }
 
-  void finish() {
+  void add_up_parts() {
+    if (by_rows_) return;
     const Index results = product_.rows() * product_.width();
     for (Index part = results; part < std::ssize(sums_); part += results) {
       for (Index i = 0; i < results; ++i) sums_[i] += sums_[part + i];
@@ -134,7 +148,9 @@ template <class T>
 void multiply_as(const linear::Products& products) {
   std::vector<Streamed<T>> streamed;
   std::vector<std::pair<Index, Index>> tasks;  // which product, and which of its tasks
+  streamed.reserve(products.size());
   double work = 0;
+  Index scratch_bytes = 0;
   for (const linear::Product& product : products) {
     if (product.y.size() == 0) continue;
     if (!Streamed<T>::takes(product)) {
@@ -143,13 +159,14 @@ void multiply_as(const linear::Products& products) {
     }
     const Index count = streamed.emplace_back(product).tasks();
     for (Index task = 0; task < count; ++task) tasks.emplace_back(streamed.size() - 1, task);
+    scratch_bytes = std::max(scratch_bytes, streamed.back().scratch_bytes());
     work += static_cast<double>(product.weight.size()) * (kFetch + product.rows());
   }
   const Routines<T>& vector = routines<T>();
-  parallel_for(threads_for(work), std::ssize(tasks), 0, [&](Index i, Arena /*scratch*/) {
-    streamed[tasks[i].first].run(vector, tasks[i].second);
+  parallel_for(threads_for(work), std::ssize(tasks), scratch_bytes, [&](Index i, Arena scratch) {
+    streamed[tasks[i].first].run(vector, tasks[i].second, scratch);
   });
-  for (Streamed<T>& each : streamed) each.finish();
+  for (Streamed<T>& each : streamed) each.add_up_parts();
 }
 
 void multiply(const Call& call, const linear::Products& products, const Context& context) {
