@@ -10,6 +10,7 @@
 #include <vector>
 
 #include "python/bindings/dlpack.hpp"
+#include "python/bindings/tuples.hpp"
 #include "reference/core/error.hpp"
 
 namespace wkvlab::bindings {
@@ -46,7 +47,7 @@ class DTypes {
 
 py::tuple to_tuple(std::span<const Index> shape) {
   py::tuple tuple(shape.size());
-  for (std::size_t i = 0; i < shape.size(); ++i) tuple[i] = shape[i];
+  for (std::size_t i = 0; i < shape.size(); ++i) set_item(tuple, i, py::int_(shape[i]));
   return tuple;
 }
 
@@ -155,9 +156,10 @@ class TorchArrays : public Arrays {
       strides[axis] = stride;
       stride *= std::max<Index>(view.shape[axis], 1);
     }
-    py::object tensor =
-        empty_(to_tuple(view.sizes()), to_tuple(std::span(strides).first(view.rank)),
-               dtypes_[view.dtype], view.device);
+    py::object tensor = result_of(PyObject_CallFunctionObjArgs(
+        empty_.ptr(), to_tuple(view.sizes()).ptr(),
+        to_tuple(std::span(strides).first(view.rank)).ptr(), dtypes_[view.dtype].ptr(),
+        py::int_(view.device).ptr(), nullptr));
     view.data = address(call(tensor, data_ptr_));
     if (view.device == kHost) ask_for_huge_pages(view);
     return tensor;
@@ -184,10 +186,13 @@ class TorchArrays : public Arrays {
     return py::reinterpret_steal<py::object>(PyUnicode_InternFromString(name));
   }
 
-  static py::object call(py::handle object, py::handle method) {
-    PyObject* result = PyObject_CallMethodNoArgs(object.ptr(), method.ptr());
+  static py::object result_of(PyObject* result) {
     if (result == nullptr) throw py::error_already_set();
     return py::reinterpret_steal<py::object>(result);
+  }
+
+  static py::object call(py::handle object, py::handle method) {
+    return result_of(PyObject_CallMethodNoArgs(object.ptr(), method.ptr()));
   }
 
   static void* address(py::handle integer) { return PyLong_AsVoidPtr(integer.ptr()); }

@@ -5,10 +5,14 @@
 #include <unistd.h>
 
 #include <algorithm>
+#include <vector>
 
+#include "optimized/runtime/backend.hpp"
 #include "optimized/runtime/memory.hpp"
 #include "optimized/runtime/run.hpp"
 #include "python/bindings/arrays.hpp"
+#include "python/bindings/reshaping.hpp"
+#include "python/bindings/tuples.hpp"
 #include "reference/core/check.hpp"
 #include "reference/core/check_indices.hpp"
 
@@ -38,32 +42,37 @@ class WithoutGil {
 
 class BoundCall {
  public:
+  /// The request must outlive it.
   BoundCall(const Arrays& arrays, const py::tuple& request)
-      : arrays_(arrays), indices_(request[2]) {
-    const Op& op = find_op(request[0].cast<std::string_view>());
+      : arrays_(arrays), inputs_(item(request, 1)), indices_(item(request, 2)) {
+    const Op& op = find_op(characters(item(request, 0)));
     call.op = &op;
-    const py::tuple inputs = request[1];
     for (std::size_t i = 0; i < op.inputs.size(); ++i) {
-      call.in[op.inputs[i]] = arrays.view(inputs[i], {op.name, op.inputs[i].name});
+      call.in[op.inputs[i]] = view_of(arrays, item(inputs_, i), {op.name, op.inputs[i].name});
     }
     for (std::size_t i = 0; i < op.indices.size(); ++i) {
-      const py::object array = indices_[i];
+      const py::handle array = item(indices_, i);
+      if (array.is_none()) continue;
       const Arrays& kind = py::isinstance<py::array>(array) ? numpy_arrays() : arrays;
       call.index(op.indices[i]) = kind.view(array, {op.name, op.indices[i].name});
     }
 
-    const py::tuple options = request[3];
-    if (op.takes_decay && (call.in.w || !options[0].is_none())) {
-      call.decay = decay_named(op.name, py::str(options[0]).cast<std::string>());
+    const py::handle options = item(request, 3);
+    if (const py::handle decay = item(options, 0);
+        op.takes_decay && (call.in.w || !decay.is_none())) {
+      call.decay = decay_named(op.name, characters(py::str(decay)));
     }
-    call.scale = options[1].cast<double>();
-    call.inplace = options[2].cast<bool>();
-    if (!options[3].is_none()) {
-      call.out_dtype = dtype_named(options[3].cast<std::string_view>(), {op.name, "out_dtype"});
+    call.scale = item(options, 1).cast<double>();
+    call.inplace = item(options, 2).cast<bool>();
+    if (const py::handle out_dtype = item(options, 3); !out_dtype.is_none()) {
+      call.out_dtype = dtype_named(characters(out_dtype), {op.name, "out_dtype"});
     }
-    kernel = options[4].cast<std::string_view>();
-    if (!op.settings.empty()) read_settings(options[5]);
+    kernel = characters(item(options, 4));
+    if (!op.settings.empty()) read_settings(item(options, 5));
   }
+
+  /// The last input, which is the state if the op has one.
+  py::handle pool() const { return item(inputs_, call.op->inputs.size() - 1); }
 
   /// Each array may be granted by itself, and all together still not fit once they are written.
   void require_room_for(const Plan& plan) const {
@@ -80,20 +89,37 @@ class BoundCall {
     require_room(call, "the results and the kernel's buffers", bytes);
   }
 
-  /// Allocates the forward pass's results; an in-place state is the pool itself.
-  py::tuple allocate_outputs(py::handle pool) {
-    py::list outputs;
-    for (const auto& field : call.op->outputs) {
-      const bool is_pool = call.inplace && field.role == Role::state;
+  /// Allocates the forward pass's results; an in-place state is the pool itself. `shapes` is None,
+  /// or has for each result None or a shape in which to make it.
+  py::tuple allocate_outputs(py::handle shapes = py::none()) {
+    py::tuple outputs(call.op->outputs.size());
+    for (std::size_t i = 0; i < outputs.size(); ++i) {
+      const auto& field = call.op->outputs[i];
       View& view = call.out[field];
-      view = is_pool ? call.in.state : expected_output(call, field);
-      if (!view) {
-        outputs.append(py::none());
+      if (call.inplace && field.role == Role::state) {
+        view = call.in.state;
+        set_item(outputs, i, py::reinterpret_borrow<py::object>(pool()));
         continue;
       }
-      outputs.append(is_pool ? py::reinterpret_borrow<py::object>(pool) : arrays_.allocate(view));
+      view = expected_output(call, field);
+      const py::handle shape = shapes.is_none() ? shapes : item(shapes, i);
+      const Label label{call.op->name, field.name};
+      set_item(outputs, i, view ? allocate_in_shape(arrays_, view, shape, label) : py::none());
     }
-    return {outputs};
+    return outputs;
+  }
+
+  py::tuple allocate_gradients() {
+    py::tuple gradients(call.op->inputs.size());
+    for (std::size_t i = 0; i < gradients.size(); ++i) {
+      const auto& field = call.op->inputs[i];
+      View& view = call.d_in[field];
+      view = expected_gradient(call, field);
+      const Label label{call.op->name, field.name};
+      set_item(gradients, i,
+               view ? allocate_gradient(arrays_, view, item(inputs_, i), label) : py::none());
+    }
+    return gradients;
   }
 
   py::object allocate_bytes(Index bytes, void*& data) const {
@@ -115,13 +141,12 @@ class BoundCall {
   }
 
   void run(const Plan& plan, void* saved) {
-    py::list uploaded;  // keeps them alive; the stream keeps their memory until the kernel is done
+    std::vector<py::object> uploaded;  // the stream keeps their memory until the kernel is done
     for (std::size_t i = 0; i < call.op->indices.size(); ++i) {
       View& view = call.index(call.op->indices[i]);
       if (!view || view.device == call.device) continue;
-      const py::object array = arrays_.upload(indices_[i], call.device);
-      uploaded.append(array);
-      view = arrays_.view(array, {call.op->name, call.op->indices[i].name});
+      uploaded.push_back(arrays_.upload(item(indices_, i), call.device));
+      view = arrays_.view(uploaded.back(), {call.op->name, call.op->indices[i].name});
     }
     Buffers buffers{.saved = saved};
     const py::object workspace = allocate_bytes(plan.workspace_bytes, buffers.workspace);
@@ -135,35 +160,31 @@ class BoundCall {
   std::string_view kernel;
 
  private:
-  void read_settings(const py::tuple& values) {
-    for (std::size_t i = 0; i < std::min(values.size(), call.op->settings.size()); ++i) {
+  void read_settings(py::handle values) {
+    for (std::size_t i = 0; i < std::min(py::len(values), call.op->settings.size()); ++i) {
       const Setting& setting = call.op->settings[i];
       if (!setting.words.empty()) {
-        set_word(call, setting, values[i].cast<std::string_view>());
+        set_word(call, setting, characters(item(values, i)));
       } else if (setting.is_real) {
-        set_real(call, setting, values[i].cast<double>());
+        set_real(call, setting, item(values, i).cast<double>());
       } else {
-        set_whole(call, setting, values[i].cast<Index>());
+        set_whole(call, setting, item(values, i).cast<Index>());
       }
     }
   }
 
   const Arrays& arrays_;
-  py::tuple indices_;
+  py::handle inputs_, indices_;
 };
 
-py::object pool_of(const py::tuple& request) {
-  const py::tuple inputs = request[1];
-  return inputs[inputs.size() - 1];
-}
-
 /// A saving call keeps what the backward pass needs in `saved`, or for None in a new array.
-py::tuple forward(const Arrays& arrays, const py::tuple& request, bool saving, py::object saved) {
+py::tuple forward(const Arrays& arrays, const py::tuple& request, bool saving, py::object saved,
+                  py::handle shapes) {
   BoundCall bound(arrays, request);
   bound.call.saving = saving;
   const Plan planned = plan(bound.call, bound.kernel);
   bound.require_room_for(planned);
-  const py::tuple outputs = bound.allocate_outputs(pool_of(request));
+  const py::tuple outputs = bound.allocate_outputs(shapes);
   void* saved_data = bound.lent_bytes(saved, planned);
   if (saved.is_none()) saved = bound.allocate_bytes(planned.saved_bytes, saved_data);
   bound.run(planned, saved_data);
@@ -177,32 +198,39 @@ class Recording {
   py::tuple add(const py::tuple& request) {
     BoundCall bound(numpy_arrays(), request);
     const Plan planned = plan(bound.call, bound.kernel);
-    py::tuple outputs = bound.allocate_outputs(pool_of(request));
-    Buffers buffers;
-    kept_.append(bound.allocate_bytes(planned.workspace_bytes, buffers.workspace));
+    py::tuple outputs = bound.allocate_outputs();
+    void* workspace = nullptr;
+    kept_.append(bound.allocate_bytes(planned.workspace_bytes, workspace));
     kept_.append(request[2]);
     for (const py::tuple& arrays : {py::tuple(request[1]), outputs}) {
       for (const py::handle array : arrays) {
-        if (!bound.call.inplace || !array.is(pool_of(request))) kept_.append(array);
+        if (!bound.call.inplace || !array.is(bound.pool())) kept_.append(array);
       }
     }
-    steps_.push_back({bound.call, planned, buffers});
+    if (planned.kernel->backend->kind() != Backend::Kind::host) {
+      throw ValueError(text(bound.call.op->name,
+                            ": only a kernel on the cpu can be recorded, got '",
+                            planned.kernel->name, "'"));
+    }
+    check_results(bound.call);
+    steps_.push_back({bound.call, planned.kernel, workspace});
     return outputs;
   }
 
   void run() const {
     const WithoutGil release;
     for (const Step& step : steps_) {
-      check_indices(step.call);  // their values may have changed
-      wkvlab::run(step.call, step.plan, step.buffers);
+      check_indices(step.call);  // their values may have changed, but no address or shape has
+      Context context{Arena(step.workspace), Arena(), nullptr, false};
+      step.kernel->backend->execute(*step.kernel, step.call, context);
     }
   }
 
  private:
   struct Step {
     Call call;
-    Plan plan;
-    Buffers buffers;
+    const Kernel* kernel;
+    void* workspace;
   };
   std::vector<Step> steps_;
   py::list kept_;
@@ -216,8 +244,7 @@ py::tuple plan_forward(const py::tuple& request, bool saving) {
   const Plan planned = plan(bound.call, bound.kernel);
   const Kept kept = planned.kernel->keeps ? planned.kernel->keeps(bound.call) : Kept{};
   const Index fixed = planned.kernel->keeps ? kept.fixed + Kept::kGaps : 0;
-  return py::make_tuple(bound.allocate_outputs(pool_of(request)), planned.saved_bytes,
-                        planned.kernel->name,
+  return py::make_tuple(bound.allocate_outputs(), planned.saved_bytes, planned.kernel->name,
                         py::make_tuple(kept.per_step, kept.per_sequence, fixed));
 }
 
@@ -230,20 +257,14 @@ py::tuple backward(const Arrays& arrays, const py::tuple& request, const py::tup
   call.saving = !saved.is_none();
   for (std::size_t i = 0; i < op.outputs.size(); ++i) {
     const std::string name = std::string(1, 'd').append(op.outputs[i].name);
-    call.d_out[op.outputs[i]] = arrays.view(cotangents[i], {op.name, name});
+    call.d_out[op.outputs[i]] = view_of(arrays, item(cotangents, i), {op.name, name});
   }
   const Plan planned = plan(call, bound.kernel);
   bound.require_room_for(planned);
   void* saved_data = bound.lent_bytes(saved, planned);
-
-  py::list gradients;
-  for (const auto& field : op.inputs) {
-    View& view = call.d_in[field];
-    view = expected_gradient(call, field);
-    gradients.append(view ? arrays.allocate(view) : py::none());
-  }
+  py::tuple gradients = bound.allocate_gradients();
   bound.run(planned, saved_data);
-  return {gradients};
+  return gradients;
 }
 
 py::tuple chunked_forward(const py::tuple& request, Index chunk_size) {
@@ -259,7 +280,7 @@ py::tuple chunked_forward(const py::tuple& request, Index chunk_size) {
   const auto steps = static_cast<double>(std::min(chunk_size, call.sizes.T));
   require_room(call, "the reference's own arrays",
                reference_bytes(call) + steps * steps * sizeof(double));
-  py::tuple outputs = bound.allocate_outputs(pool_of(request));
+  py::tuple outputs = bound.allocate_outputs();
   {
     const WithoutGil release;
     call.op->chunked_forward(call, chunk_size);
@@ -271,7 +292,7 @@ py::tuple chunked_forward(const py::tuple& request, Index chunk_size) {
 
 void bind_calls(py::module_& module) {
   module.def("forward", forward, py::arg("arrays"), py::arg("request"), py::arg("saving"),
-             py::arg("saved") = py::none());
+             py::arg("saved") = py::none(), py::arg("shapes") = py::none());
   py::class_<Recording>(module, "Recording")
       .def(py::init())
       .def("add", &Recording::add)

@@ -26,7 +26,7 @@ MOST_THREADS: int
 XLA_HANDLERS: dict[str, object]
 
 def forward(
-    arrays: Arrays, request: _Request, saving: bool, saved: Any = None
+    arrays: Arrays, request: _Request, saving: bool, saved: Any = None, shapes: Any = None
 ) -> tuple[tuple[Any, ...], Any, str]: ...
 def plan(
     request: _Request, saving: bool

@@ -31,6 +31,10 @@ class Options(NamedTuple):
     kernel: str
     settings: tuple[Any, ...] = ()  # in the order of the op's table
 
+    def on_kernel(self, kernel: str) -> "Options":
+        decay, scale, inplace, out_dtype, _, settings = self  # `_replace` takes thrice as long
+        return Options(decay, scale, inplace, out_dtype, kernel, settings)
+
 
 class Request(NamedTuple):
     op: str
@@ -39,11 +43,13 @@ class Request(NamedTuple):
     options: Options
 
     def on_kernel(self, kernel: str) -> "Request":
-        return self._replace(options=self.options._replace(kernel=kernel))
+        return Request(self.op, self.inputs, self.indices, self.options.on_kernel(kernel))
 
     def wanting(self, gradients: Sequence[bool]) -> "Request":
         """Leaves out the gradients of the other inputs, if the op's kernels can."""
-        return self._replace(options=wanting(self.op, self.options, gradients))
+        return Request(
+            self.op, self.inputs, self.indices, wanting(self.op, self.options, gradients)
+        )
 
 
 def named_settings(op: str, options: Options) -> dict[str, Any]:
@@ -78,11 +84,17 @@ def dtype_name(dtype: Any) -> str:
     return str(np.dtype(dtype).name)
 
 
-# Settings of just these types need no checking, which a decoding step is short enough to notice.
+# Each setting's place, and the type that needs no checking. A decoding step is short enough to
+# notice the difference. A whole number is always checked, for its size.
 _READY_TYPES = {
-    name: tuple(None if isinstance(x, int) else type(x) for x in op.settings.values())
+    name: tuple(
+        (i, None if isinstance(default, int) else type(default))
+        for i, (setting, default) in enumerate(op.settings.items())
+        if setting != "frozen"
+    )
     for name, op in ALL_OPS.items()
 }
+_CAN_FREEZE = {name: "frozen" in op.settings for name, op in ALL_OPS.items()}
 
 
 def _needs_decay(op: str, given: Any) -> bool:
@@ -123,11 +135,18 @@ def make_options(
             out_dtype = dtype_name(out_dtype)
         except TypeError:
             raise TypeError(f"{op}: out_dtype must be a dtype, got {out_dtype!r}") from None
-    if tuple(map(type, values)) != _READY_TYPES[op]:
-        defaults = ALL_OPS[op].settings
-        pairs = zip(defaults, (*values, 0) if "frozen" in defaults else values, strict=True)
-        values = tuple([_setting(op, name, defaults[name], x) for name, x in pairs])
+    for i, ready in _READY_TYPES[op]:
+        if type(values[i]) is not ready:
+            values = _checked_settings(op, values)
+            break
+    if _CAN_FREEZE[op]:
+        values = (*values, 0)
     return Options(decay, scale, inplace, out_dtype, kernel, values)
+
+
+def _checked_settings(op: str, values: tuple[Any, ...]) -> tuple[Any, ...]:
+    pairs = zip(ALL_OPS[op].settings.items(), values, strict=False)
+    return tuple([_setting(op, name, default, x) for (name, default), x in pairs])
 
 
 def _setting(op: str, name: str, default: Any, value: Any) -> Any:

@@ -6,6 +6,10 @@ A small model then waits less for Python, and a large one keeps a third less for
 - the sum x + residual, and not its two terms;
 - the squared ReLU's result, and not its argument;
 - the factors of each large low-rank product, and not the product.
+
+A view costs the host almost as much as a small product does. So activations stay matrices here, and
+an op is given the pair (tensor, shape) in place of ``tensor.view(shape)``. The gradient of such a
+pair comes in the tensor's own shape.
 """
 
 from collections.abc import Sequence
@@ -19,6 +23,7 @@ from torch.nn.functional import linear
 from wkvlab import _core
 from wkvlab.adapters.torch import private
 from wkvlab.adapters.torch.arrays import ARRAYS, prepare
+from wkvlab.adapters.torch.private import member
 from wkvlab.core.request import Indices, Options, Request, dtype_name
 from wkvlab.ops.blocks import MIX_NAMES
 
@@ -36,8 +41,8 @@ def is_plain(layer: nn.Module) -> bool:
     """Whether calling the layer is no more than a product with its weight."""
     return (
         type(layer) is nn.Linear
-        and layer.bias is None
-        and type(layer.weight) in _PLAIN
+        and member(layer, "bias") is None
+        and type(member(layer, "weight")) in _PLAIN
         and not private.has_hooks(layer)
     )
 
@@ -49,12 +54,22 @@ def is_eager_training(x: Tensor) -> bool:
     return type(x) in _PLAIN and x.ndim == 3 and not x.is_meta and x.numel() > 0
 
 
-def suits(x: Tensor, layers: Sequence[Any], dtype: torch.dtype | None) -> bool:
+def members(module: nn.Module, names: Sequence[str]) -> list[Any]:
+    return [member(module, name) for name in names]
+
+
+def weights_of(half: nn.Module, layers: Sequence[str]) -> list[Tensor]:
+    return [member(member(half, name), "weight") for name in layers]
+
+
+def suits(x: Tensor, half: nn.Module, layers: Sequence[str], dtype: torch.dtype | None) -> bool:
     """Whether a half that has these linear layers may run here. `dtype` is autocast's, if any."""
-    if not is_eager_training(x) or not all(map(is_plain, layers)):
+    if not is_eager_training(x) or not all(map(is_plain, members(half, layers))):
         return False
-    own = layers[0].weight.dtype
-    return dtype is None or (own in (torch.float32, dtype) and x.dtype in (own, dtype))
+    if dtype is None:
+        return True
+    own = weights_of(half, layers[:1])[0].dtype
+    return own in (torch.float32, dtype) and x.dtype in (own, dtype)
 
 
 class Call(NamedTuple):
@@ -67,6 +82,8 @@ class Call(NamedTuple):
 
     @staticmethod
     def of(x: Tensor, mask: Indices, cu_seqlens: Indices, *rest: Any) -> "Call":
+        if mask is None and cu_seqlens is None:
+            return Call((None, None, None), *rest)
         request = prepare(Request("norm_blend", (x,), (cu_seqlens, None, mask), _SQUARE))
         return Call(request.indices, *rest)
 
@@ -88,24 +105,35 @@ def _kept(ctx: Any) -> list[list[Any]]:
     return groups
 
 
+def _in_shape(shape: Sequence[int], tensors: Tensors) -> list[Any]:
+    return [(x, shape) for x in tensors]
+
+
+def _blend_request(call: Call, terms: Tensors, weights: Tensors, options: Options) -> Request:
+    """`weights` has the norm's weight and bias, the mixes and the state."""
+    weight, bias, *mixes, state = weights
+    absent = [None] * (len(MIX_NAMES) - len(mixes))
+    inputs = *terms, weight, bias, *_in_shape((-1,), mixes), *absent, state
+    return Request("norm_blend", inputs, call.indices, options)
+
+
 def _blend(ctx: Any, call: Call, inputs: Tensors, mixes: Tensors) -> tuple[Any, ...]:
     """`inputs` is (x, residual, state, weight, bias).
 
     Returns the blends as matrices, the stream, the final state, and what to keep.
     """
     x, residual, state, *norm = inputs
-    flat = [mix.view(-1) for mix in mixes]
-    weights = (*norm, *flat, *[None] * (len(MIX_NAMES) - len(flat)), state)
+    shape, weights = x.shape, (*norm, *mixes, state)
     dtype = None if call.dtype is None else dtype_name(call.dtype)
     options = Options(None, 1.0, False, dtype, "auto", (call.eps, 0))
-    request = Request("norm_blend", (x, residual, *weights), call.indices, options)
-    outputs, saved, kernel = _core.forward(ARRAYS, request, True)
+    request = _blend_request(call, (x, residual), weights, options)
+    shapes = *[(-1, shape[2])] * len(MIX_NAMES), None, None
+    outputs, saved, kernel = _core.forward(ARRAYS, request, True, None, shapes)
     stream, final = outputs[-2:]
     if stream is None and norm[0] is not None:
         stream = x  # so that the op adds the stream's gradient, and autograd need not
-    ctx.blend = kernel, outputs[0].dtype, x.shape, residual is not None, stream is not None
-    blends = [y.view(-1, x.shape[2]) for y in outputs[: len(flat)]]
-    return blends, stream, final, (saved, x if stream is None else stream, *weights)
+    ctx.blend = kernel, outputs[0].dtype, shape, residual is not None, stream is not None
+    return outputs[: len(mixes)], stream, final, (saved, x if stream is None else stream, *weights)
 
 
 def _blend_gradients(
@@ -121,15 +149,15 @@ def _blend_gradients(
         if d_stream is None:
             d_stream = total.new_zeros(()).expand(shape)
     options = Options(None, 1.0, False, None, kernel, (ctx.call.eps, int(shares)))
-    request = Request("norm_blend", (*terms, *weights), ctx.call.indices, options)
+    request = _blend_request(ctx.call, terms, weights, options)
     absent = [None] * (len(MIX_NAMES) - len(d_blends))
-    cotangents = (*[d.view(shape) for d in d_blends], *absent, d_stream, d_final)
+    cotangents = (*_in_shape(shape, d_blends), *absent, d_stream, d_final)
     dx, d_residual, d_weight, d_bias, *d_mixes, d_state = _core.backward(
         ARRAYS, request, cotangents, saved
     )
     d_terms = d_residual if shares else dx, d_residual if has_residual else None
     d_inputs = *d_terms, d_state, d_weight, d_bias
-    return d_inputs, [d.view(1, 1, -1) for d in d_mixes[: len(d_blends)]]
+    return d_inputs, d_mixes[: len(d_blends)]
 
 
 def _as_rows(cotangent: Tensor | None, rows: Tensor, weight: Tensor) -> Tensor:
@@ -145,7 +173,7 @@ class ChannelMix(torch.autograd.Function):
     def forward(ctx: Any, call: Call, *arguments: Any) -> Tensors:
         *inputs, mix, key, value = arguments
         (xk,), stream, final, of_blend = _blend(ctx, call, inputs, [mix])
-        k = linear(xk, key).view(*inputs[0].shape[:2], -1)
+        k = linear(xk, key), (*inputs[0].shape[:2], -1)
         (square,), _, _ = _core.forward(ARRAYS, Request("squared_relu", (k,), (), _SQUARE), False)
         _keep(ctx, call, of_blend, (xk, square, key, value))
         return linear(square, value), stream, final
@@ -154,13 +182,12 @@ class ChannelMix(torch.autograd.Function):
     @once_differentiable
     def backward(ctx: Any, dy: Any, d_stream: Any, d_final: Any) -> Tensors:
         of_blend, (xk, square, key, value) = _kept(ctx)
-        rows = square.view(-1, square.shape[2])
+        shape, rows = square.shape, square.flatten(0, 1)
         dy = _as_rows(dy, rows, value)
-        d_value = dy.T.mm(rows) if ctx.needs_input_grad[-1] else None
-        request = Request("squared_relu", (square,), (), _SQUARE_FROM_OUTPUT)
-        (dk,) = _core.backward(ARRAYS, request, (dy.mm(value).view(square.shape),), None)
-        dk = dk.view(rows.shape)
-        d_key = dk.T.mm(xk) if ctx.needs_input_grad[-2] else None
+        d_value = dy.t().mm(rows) if ctx.needs_input_grad[-1] else None
+        request = Request("squared_relu", ((rows, shape),), (), _SQUARE_FROM_OUTPUT)
+        (dk,) = _core.backward(ARRAYS, request, ((dy.mm(value), shape),), None)
+        d_key = dk.t().mm(xk) if ctx.needs_input_grad[-2] else None
         d_inputs, d_mixes = _blend_gradients(ctx, of_blend, [dk.mm(key)], d_stream, d_final)
         return None, *d_inputs, *d_mixes, d_key, d_value
 
@@ -168,7 +195,7 @@ class ChannelMix(torch.autograd.Function):
 def channel_mix(x: Tensor, mix: Tensor, key: Tensor, value: Tensor) -> Tensor:
     """`ChannelMix` on whole rows, with no residual, state or norm."""
     call, absent = Call((None, None, None), 1.0, None), [None] * 4
-    return ChannelMix.apply(call, x, *absent, mix.reshape(1, 1, -1), key, value)[0]  # type: ignore[no-any-return]
+    return ChannelMix.apply(call, x, *absent, mix.contiguous(), key, value)[0]  # type: ignore[no-any-return]
 
 
 # The blends, in the order of their mixes
@@ -183,11 +210,16 @@ _LOW_RANKS: Any = (
 
 
 def _time_mix_inputs(
-    rkv: Tensors, products: Tensors, vectors: Tensors, v_first: Tensor | None, state: Tensor | None
+    in_heads: Sequence[int],
+    steps: Tensors,
+    vectors: Tensors,
+    v_first: Tensor | None,
+    state: Tensor | None,
 ) -> tuple[Any, ...]:
-    w, a, g, *v_gate = products
-    residual = (None, None, None) if v_first is None else (v_first, *v_gate, vectors[7])
-    return *rkv, w, a, g, *vectors[:7], *residual, state
+    """`steps` has r, k, v and then the low-rank products, as matrices."""
+    steps, vectors = _in_shape(in_heads, steps), _in_shape(in_heads[2:], vectors)
+    residual = (None, None, None) if v_first is None else (v_first, steps[6], vectors[7])
+    return *steps[:6], *vectors[:7], *residual, state
 
 
 class TimeMix(torch.autograd.Function):
@@ -202,31 +234,27 @@ class TimeMix(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, call: Call, *arguments: Any) -> Tensors:
         inputs, (state, v_first), mixes = arguments[:5], arguments[5:7], arguments[7:13]
-        given, matrices, pairs = arguments[13:21], arguments[21:25], arguments[25:]
-        heads = given[4].shape[0]
-        in_heads = *inputs[0].shape[:2], heads, -1
-        vectors = [vector.view(heads, -1) for vector in given]
+        vectors, matrices, pairs = arguments[13:21], arguments[21:25], arguments[25:]
+        B, T, _ = inputs[0].shape
+        ctx.in_heads = in_heads = B, T, vectors[4].shape[0], -1
 
         blends, stream, shift, of_blend = _blend(ctx, call, inputs, mixes)
-        rkv = [
-            linear(blends[i], weight).view(in_heads)
-            for i, weight in zip((_R, _K, _V), matrices, strict=False)
-        ]
+        rkv = [linear(blends[i], matrices[j]) for j, i in enumerate((_R, _K, _V))]
         lefts = []
         for (i, activate, _), down in zip(_LOW_RANKS, pairs[::2], strict=False):
             left = blends[i].mm(down)
             lefts.append(activate(left) if activate else left)
-        products = [x.mm(up).view(in_heads) for x, up in zip(lefts, pairs[1::2], strict=True)]
+        products = [x.mm(up) for x, up in zip(lefts, pairs[1::2], strict=True)]
 
-        all_inputs = _time_mix_inputs(rkv, products, vectors, v_first, state)
+        all_inputs = _time_mix_inputs(in_heads, rkv + products, vectors, v_first, state)
         request = Request("rwkv7_time_mix", all_inputs, call.indices, call.time_mix)  # type: ignore[arg-type]
-        (y, final), saved, ctx.kernel = _core.forward(ARRAYS, request, True)
-        y = y.flatten(2)
-        ctx.shapes = [vector.shape for vector in given]
+        shapes = (B, T, -1), None
+        (y, final), saved, ctx.kernel = _core.forward(ARRAYS, request, True, None, shapes)
         kept = [] if y.nbytes >= _LEAST_BYTES_TO_RECOMPUTE else products
         of_op = saved, v_first, state
         _keep(ctx, call, of_blend, blends, rkv, lefts, kept, vectors, of_op, [y], matrices, pairs)
-        return linear(y, matrices[3]), stream, shift, final, rkv[2] if v_first is None else None
+        own_values = rkv[2].view(in_heads) if v_first is None else None
+        return linear(y, matrices[3]), stream, shift, final, own_values
 
     @staticmethod
     @once_differentiable
@@ -235,38 +263,37 @@ class TimeMix(torch.autograd.Function):
         of_blend, blends, rkv, lefts, products, vectors, of_op, y, matrices, pairs = _kept(ctx)
         saved, v_first, state = of_op
         wanted = ctx.needs_input_grad[22:]  # for the matrices and then the pairs
-        rows, in_heads = blends[0].shape[0], (*rkv[0].shape[:3], -1)
+        in_heads = ctx.in_heads
 
         d_out = _as_rows(d_out, blends[0], matrices[3])
-        d_output = d_out.T.mm(y.pop().view(rows, -1)) if wanted[3] else None
-        dy = d_out.mm(matrices[3]).view(in_heads)
+        d_output = d_out.t().mm(y.pop().flatten(0, 1)) if wanted[3] else None
+        dy = d_out.mm(matrices[3]), in_heads
         if not products:
-            products = [x.mm(up).view(in_heads) for x, up in zip(lefts, pairs[1::2], strict=True)]
-        inputs = _time_mix_inputs(rkv, products, vectors, v_first, state)
-        options = ctx.call.time_mix._replace(kernel=ctx.kernel)
+            products = [x.mm(up) for x, up in zip(lefts, pairs[1::2], strict=True)]
+        inputs = _time_mix_inputs(in_heads, rkv + products, vectors, v_first, state)
+        options = ctx.call.time_mix.on_kernel(ctx.kernel)
         request = Request("rwkv7_time_mix", inputs, ctx.call.indices, options)
         found = _core.backward(ARRAYS, request, (dy, d_final), saved)
         del request, inputs, products, rkv, dy, saved, of_op, y
         if d_own_values is not None:
-            found[2].add_(d_own_values)
+            found[2].view(in_heads).add_(d_own_values)
 
         d_blends: list[Any] = [None] * len(blends)
         d_matrices, d_pairs = [], []
         for j, i in enumerate((_R, _K, _V)):
-            d = found[j].view(rows, -1)
-            d_matrices.append(d.T.mm(blends[i]) if wanted[j] else None)
+            d = found[j]
+            d_matrices.append(d.t().mm(blends[i]) if wanted[j] else None)
             d_blends[i] = d.mm(matrices[j])
         d_products = *found[3:6], found[14]
         for j, left in enumerate(lefts):
             (i, _, gradient), down, up = _LOW_RANKS[j], pairs[2 * j], pairs[2 * j + 1]
-            d = d_products[j].view(rows, -1)
+            d = d_products[j]
             d_left = gradient(linear(d, up), left) if gradient else linear(d, up)
-            d_pairs.append(blends[i].T.mm(d_left) if wanted[4 + 2 * j] else None)
-            d_pairs.append(left.T.mm(d) if wanted[5 + 2 * j] else None)
-            d_blends[i] = d_blends[i].addmm_(d_left, down.T) if i == _V else linear(d_left, down)
+            d_pairs.append(blends[i].t().mm(d_left) if wanted[4 + 2 * j] else None)
+            d_pairs.append(left.t().mm(d) if wanted[5 + 2 * j] else None)
+            d_blends[i] = d_blends[i].addmm_(d_left, down.t()) if i == _V else linear(d_left, down)
 
         d_inputs, d_mixes = _blend_gradients(ctx, of_blend, d_blends, d_stream, d_shift)
-        flat = zip((*found[6:13], found[15]), ctx.shapes, strict=True)
-        d_vectors = [None if d is None else d.view(shape) for d, shape in flat]
+        d_vectors = *found[6:13], found[15]
         d_weights = *d_mixes, *d_vectors, *d_matrices, d_output, *d_pairs
         return None, *d_inputs, found[16], found[13], *d_weights

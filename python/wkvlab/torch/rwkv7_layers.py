@@ -40,6 +40,12 @@ class Output(NamedTuple):
 
 _WHOLE_ROWS = Sequences()
 
+# What the functions in `by_hand` take, in their order
+_TIME_MIX_LAYERS = ("receptance", "key", "value", "output")
+_CHANNEL_MIX_LAYERS = ("key", "value")
+_MIXES_AND_VECTORS = ("x_r", "x_w", "x_k", "x_v", "x_a", "x_g", "w0", "a0", "k_k", "k_a", "r_k")
+_LOW_RANK_PAIRS = ("w1", "w2", "a1", "a2", "g1", "g2")
+
 
 def require_sizes(**sizes: int) -> None:
     for name, size in sizes.items():
@@ -99,9 +105,10 @@ def norm_blend(
 def _parts(norm: nn.LayerNorm | None) -> tuple[Tensor | None, Tensor | None, float]:
     if norm is None:
         return None, None, 1.0
-    if not hasattr(norm, "bias") or norm.weight is None:
+    can_have_bias = isinstance(norm, nn.LayerNorm) or hasattr(norm, "bias")
+    if not can_have_bias or (weight := norm.weight) is None:
         raise TypeError(f"norm must be a LayerNorm that has a weight, got {norm}")
-    return norm.weight, norm.bias, norm.eps
+    return weight, norm.bias, norm.eps
 
 
 def _stream(x: Tensor, total: Tensor | None, norm: nn.LayerNorm | None) -> Tensor | None:
@@ -194,8 +201,8 @@ class RWKV7TimeMix(nn.Module):
         if wkv is None and self.time_state is not None:
             count = x.shape[0] if sequences.cu_seqlens is None else len(sequences.cu_seqlens) - 1
             wkv = repeat_row(self.time_state.transpose(1, 2)[None], count)
-        dtype, layers = product_dtype(x), (self.receptance, self.key, self.value, self.output)
-        is_by_hand = sequences.context_group is None and by_hand.suits(x, layers, dtype)
+        dtype, is_local = product_dtype(x), sequences.context_group is None
+        is_by_hand = is_local and by_hand.suits(x, self, _TIME_MIX_LAYERS, dtype)
         run = self._by_hand if is_by_hand else self._op_by_op
         y, total, shift, wkv, v = run(x, residual, shift, wkv, v_first, sequences, norm, dtype)
         return Output(y, (shift, wkv), v if v_first is None else v_first, _stream(x, total, norm))
@@ -247,20 +254,20 @@ class RWKV7TimeMix(nn.Module):
         dtype: torch.dtype | None,
     ) -> Sequence[Any]:
         *norm_weights, eps = _parts(norm)
-        ln_x = self.ln_x
+        ln_x, v0 = by_hand.members(self, ("ln_x", "v0"))
         options = make_options(
             "rwkv7_time_mix", None, 1.0, False, None, self.kernel, ln_x.eps, self.precision
         )
         call = by_hand.Call.of(x, sequences.mask, sequences.cu_seqlens, eps, dtype, options)
-        mixes = self.x_r, self.x_w, self.x_k, self.x_v, self.x_a, self.x_g
-        vectors = self.w0, self.a0, self.k_k, self.k_a, self.r_k, ln_x.weight, ln_x.bias, self.v0
-        matrices = [self.receptance.weight, self.key.weight, self.value.weight, self.output.weight]
-        matrices += self.w1, self.w2, self.a1, self.a2, self.g1, self.g2
+        vectors = by_hand.members(self, _MIXES_AND_VECTORS)
+        vectors += *by_hand.members(ln_x, ("weight", "bias")), v0
+        matrices = by_hand.weights_of(self, _TIME_MIX_LAYERS)
+        matrices += by_hand.members(self, _LOW_RANK_PAIRS)
         if v_first is not None:
-            matrices += self.v1, self.v2
+            matrices += by_hand.members(self, ("v1", "v2"))
             (v_first,) = _cast([v_first], dtype)
         inputs = x, residual, shift, *norm_weights, wkv, v_first
-        return by_hand.TimeMix.apply(call, *inputs, *mixes, *vectors, *_cast(matrices, dtype))  # type: ignore[no-any-return]
+        return by_hand.TimeMix.apply(call, *inputs, *vectors, *_cast(matrices, dtype))  # type: ignore[no-any-return]
 
 
 class RWKV7ChannelMix(nn.Module):
@@ -291,15 +298,16 @@ class RWKV7ChannelMix(nn.Module):
         residual: Tensor | None = None,
     ) -> Output:
         """The channel mix of ``norm(x + residual)``. Its state is that of the token shift."""
-        dtype, key, value = product_dtype(x), self.key, self.value
-        if sequences.context_group is None and by_hand.suits(x, (key, value), dtype):
+        dtype = product_dtype(x)
+        if sequences.context_group is None and by_hand.suits(x, self, _CHANNEL_MIX_LAYERS, dtype):
             weight, bias, eps = _parts(norm)
             call = by_hand.Call.of(x, sequences.mask, sequences.cu_seqlens, eps, dtype)
-            weights = weight, bias, self.x_k, *_cast([key.weight, value.weight], dtype)
+            matrices = _cast(by_hand.weights_of(self, _CHANNEL_MIX_LAYERS), dtype)
+            weights = weight, bias, self.x_k, *matrices
             y, total, shift = by_hand.ChannelMix.apply(call, x, residual, state, *weights)
         else:
             (xk,), total, shift = norm_blend(x, [self.x_k], norm, residual, state, sequences, dtype)
-            y = value(blocks.squared_relu(key(xk)))
+            y = self.value(blocks.squared_relu(self.key(xk)))
         return Output(y, shift, None, _stream(x, total, norm))
 
 

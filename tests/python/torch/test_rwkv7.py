@@ -111,6 +111,32 @@ def test_by_hand_is_op_by_op_for_a_loss_on_the_state_too(monkeypatch, autocast):
     assert_alike(got, expected, 0.01 if autocast else 1e-5)
 
 
+def test_vectors_may_have_gaps_or_be_computed():
+    model, (tokens, targets) = small_model(), batch()
+    expected = gradients(model, model.loss(tokens, targets)[0])
+    att = model.blocks[1].att
+    for name in ("x_k", "w0", "r_k"):
+        vector = getattr(att, name)
+        vector.data = torch.stack([vector.data, -vector.data], -1)[..., 0]
+        assert not vector.is_contiguous()
+    torch.nn.utils.parametrize.register_parametrization(att, "k_k", torch.nn.Identity())
+    found = gradients(model, model.loss(tokens, targets)[0])
+    found["blocks.1.att.k_k"] = found.pop("blocks.1.att.parametrizations.k_k.original")
+    assert_alike(found, expected)
+
+
+@pytest.mark.parametrize(
+    ("extra", "error", "message"),
+    [(1, RuntimeError, "shape .* is invalid"), (tiny_models.H, ValueError, "w0 must have shape")],
+)
+def test_a_vector_of_the_wrong_size_is_refused(extra, error, message):
+    model = small_model()
+    w0 = model.blocks[0].att.w0
+    w0.data = w0.new_zeros(1, 1, w0.numel() + extra)
+    with pytest.raises(error, match=message):
+        model(batch()[0])
+
+
 def test_a_hook_on_a_linear_layer_runs():
     model, (tokens, _), seen = small_model(), batch(), []
     for layer in (model.blocks[0].att.output, model.blocks[1].ffn.key):

@@ -8,7 +8,6 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.autograd.graph import increment_version
 
 from wkvlab import _core
 from wkvlab.adapters.kinds import Pullback, require_one_kind
@@ -16,9 +15,15 @@ from wkvlab.adapters.numpy import NDArray
 from wkvlab.adapters.torch import library
 from wkvlab.adapters.torch.arrays import ARRAYS, host_tensor, prepare, refuse_tangents, run_backward
 from wkvlab.adapters.torch.autocast import autocast
-from wkvlab.adapters.torch.private import is_autocasting, is_mapped_cotangent, is_watched
+from wkvlab.adapters.torch.private import (
+    increment_versions,
+    is_autocasting,
+    is_in_forward_mode,
+    is_mapped_cotangent,
+    is_watched,
+)
 from wkvlab.core.registry import ALL_OPS
-from wkvlab.core.request import Array, Request
+from wkvlab.core.request import Array, Request, wanting
 
 __all__ = ["apply", "from_numpy", "vjp"]
 
@@ -48,9 +53,9 @@ class _Differentiable(torch.autograd.Function):
     def backward(ctx: Any, *cotangents: Tensor | None) -> tuple[Tensor | None, ...]:
         op, count, indices, options, kernel, likes = ctx.call
         saved, *arrays = ctx.saved_tensors
-        request = Request(op, tuple(arrays[:count]), indices, options._replace(kernel=kernel))
-        request = request.wanting(ctx.needs_input_grad[1:])
-        is_mapped = any(x is not None and is_mapped_cotangent(x) for x in cotangents)
+        options = wanting(op, options.on_kernel(kernel), ctx.needs_input_grad[1:])
+        request = Request(op, tuple(arrays[:count]), indices, options)
+        is_mapped = any(map(is_mapped_cotangent, [x for x in cotangents if x is not None]))
         if torch.is_grad_enabled() or is_watched() or is_mapped:
             return None, *library.backward(request, saved, cotangents)
         return None, *run_backward(request, saved, likes, cotangents)
@@ -81,7 +86,8 @@ def apply(request: Request) -> tuple[Array, ...]:
             return _apply_through_operators(request)
         if x.requires_grad:
             requires_grad = True
-    refuse_tangents(request)
+    if is_in_forward_mode():
+        refuse_tangents(request)
     if is_autocasting():
         request = autocast(request)
     request = prepare(request)
@@ -89,7 +95,7 @@ def apply(request: Request) -> tuple[Array, ...]:
         return _Differentiable.apply(request, *request.inputs)  # type: ignore[no-any-return]
     outputs = _core.forward(ARRAYS, request, False)[0]
     if request.options.inplace:
-        increment_version(outputs[-1])
+        increment_versions(outputs[-1:])
     return outputs
 
 

@@ -17,6 +17,8 @@ is_transforming = _are_functorch_transforms_active
 is_autocasting = _is_any_autocast_enabled
 # `is_grads_batched` maps a backward pass by an older means than torch.func.
 is_mapped_cotangent = is_legacy_batchedtensor
+# Tells autograd that these tensors were written in place.
+increment_versions = torch._C._increment_version
 # Tells the compiler a fact about a symbol.
 assume = torch._check
 
@@ -50,6 +52,13 @@ def script_as_operator(function: Any, operator: str) -> None:
         builtins._register_builtin(function, operator)
 
 
+def member(module: torch.nn.Module, name: str) -> Any:
+    """`getattr`, for eager code. That finds a parameter or a layer only after a costly miss."""
+    if name in module._parameters:
+        return module._parameters[name]
+    return module._modules[name] if name in module._modules else getattr(module, name)
+
+
 def has_hooks(module: torch.nn.Module) -> bool:
     """Whether calling the module would do more than its `forward`."""
     every = torch.nn.modules.module
@@ -60,6 +69,8 @@ def has_hooks(module: torch.nn.Module) -> bool:
         or module._backward_hooks
         or every._global_forward_pre_hooks
         or every._global_forward_hooks
+        or every._global_backward_pre_hooks
+        or every._global_backward_hooks
         or "forward" in vars(module)  # as accelerate's offloading puts it there
     )
 
