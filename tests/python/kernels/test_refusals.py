@@ -263,7 +263,8 @@ def test_each_array_on_another_device(op):
         for i in range(1, count if odd == HOST else len(arrays)):  # host indices go with any data
             described = [Described(x.shape, x.dtype.name, usual) for x in arrays]
             described[i] = described[i]._replace(device=odd)
-            moved = request._replace(inputs=described[:count], indices=described[count:])
+            inputs, indices = tuple(described[:count]), tuple(described[count:])
+            moved = request._replace(inputs=inputs, indices=indices)
             message = f"^{op}: {names[i]} is on {there} but {names[0]} is on {here}$"
             with pytest.raises(ValueError, match=message):
                 plan(moved, False)
