@@ -16,7 +16,7 @@ Kept keeps(const Call& call) { return kept_by_chunked(grouped_problem(call), Del
 const Registration registration(backend(), {.op = "delta_rule",
                                             .run = run_delta_rule<plan_whole_sequences>,
                                             .refusal = grouped_refusal,
-                                            .suits = suits_grouped,
+                                            .suits = suits_chunked,
                                             .name = "chunked",
                                             .rank = 40,
                                             .needs = Hardware::matrix_cores,

@@ -16,7 +16,7 @@ Kept keeps(const Call& call) { return kept_by_chunked(grouped_problem(call), Gla
 const Registration registration(backend(), {.op = "gla",
                                             .run = run_gla<plan_whole_sequences>,
                                             .refusal = grouped_refusal,
-                                            .suits = suits_grouped,
+                                            .suits = suits_chunked,
                                             .name = "chunked",
                                             .rank = 40,
                                             .needs = Hardware::matrix_cores,

@@ -101,15 +101,6 @@ inline std::string grouped_refusal(const Call& call) {
   return text("K must be at most ", GlaArrays::kLargestHead, ", got ", call.sizes.K);
 }
 
-/// "auto" takes these two rungs only for such calls, until a card has confirmed their gradients.
-inline bool wants_no_gradient(const Call& call) {
-  return call.pass == Pass::forward && !call.saving;
-}
-
-inline bool suits_grouped(const Call& call) {
-  return wants_no_gradient(call) && suits_chunked(call);
-}
-
 /// The planner makes this the chunked or the split rung.
 template <Planner kPlan>
 void run_gla(const Call& call, Context& context) {

@@ -6,9 +6,7 @@
 namespace wkvlab::WKVLAB_TARGET::chunked {
 namespace {
 
-bool suits(const Call& call) {
-  return wants_no_gradient(call) && suits_split(grouped_problem(call), Gla::kRankOne);
-}
+bool suits(const Call& call) { return suits_split(grouped_problem(call), Gla::kRankOne); }
 Kept keeps(const Call& call) { return kept_by_split(grouped_problem(call), Gla::kRankOne); }
 
 const Registration registration(backend(), {.op = "gla",

@@ -23,13 +23,12 @@ std::string refusal(const Call& call) {
 }
 
 /// The matrix cores have nothing to offer a sequence of a step or two, and in a tiny call the
-/// roundings do not average out. A few long sequences are left to the split rung, where no gradient
-/// is wanted (see `wants_no_gradient` in optimized/gla/chunked.hpp).
+/// roundings do not average out. A few long sequences are left to the split rung.
 bool suits(const Call& call) {
   const Sizes& n = call.sizes;
   const Index cost_of_splitting = call.in.w.rank < 4 ? 5 : n.K > 64 ? 3 : 1;
-  const bool is_for_split = call.pass == Pass::forward && !call.saving && n.B * n.T >= 4096 * n.S &&
-                            n.S * n.G * cost_of_splitting <= card(call).multiprocessors;
+  const bool is_for_split =
+      n.B * n.T >= 4096 * n.S && n.S * n.G * cost_of_splitting <= card(call).multiprocessors;
   return n.B * n.T >= 3 * n.S && n.B * n.T * n.G >= 64 && !is_for_split;
 }
 

@@ -91,6 +91,27 @@ def test_high_precision_on_a_repeated_token(subject):
     subject.assert_accurate(inputs, normalize=True, precision="high")
 
 
+@pytest.mark.skipif(not wkvlab.emulator.families(), reason="this build has no emulator")
+@pytest.mark.parametrize("op", FAMILY)
+@pytest.mark.parametrize("saving", [False, True], ids=["inference", "training"])
+@pytest.mark.parametrize(
+    ("dtype", "precision", "T", "rung"),
+    [
+        ("bfloat16", "default", 64, "factored"),
+        ("bfloat16", "high", 64, "chunked"),
+        ("float16", "default", 64, "chunked"),
+        ("bfloat16", "default", 4096, "split"),
+        ("float16", "default", 4096, "split"),
+        ("float32", "default", 64, "registers"),
+    ],
+)
+def test_the_automatic_choice(op, saving, dtype, precision, T, rung):
+    inputs = wkvlab.random_inputs(op, dtype=dtype, B=1, T=T, H=1, K=32)
+    problem = Problem(op, inputs, {"decay": "log", "precision": precision})
+    with wkvlab.emulator.using(card=wkvlab.emulator.get_card()._replace(multiprocessors=132)):
+        assert problem.plan("emulated.auto", saving=saving).kernel == f"emulated.{rung}"
+
+
 @pytest.mark.parametrize("op", FAMILY)
 @pytest.mark.usefixtures("restored_cpu_settings")
 def test_groups_give_the_same_bits_on_any_number_of_threads(op):
