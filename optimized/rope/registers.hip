@@ -29,7 +29,10 @@ struct TurnPacks {
       const auto low = load_pack<kHalf>(data + position * table.strides[0] + first);
       const auto high = load_pack<kHalf>(data + position * table.strides[0] + second);
       WKVLAB_UNROLL
-      for (int i = 0; i < kPack; ++i) found.at[i] = widen((i < kHalf ? low : high).at[i % kHalf]);
+      for (int i = 0; i < kHalf; ++i) {
+        found.at[i] = widen(low.at[i]);
+        found.at[kHalf + i] = widen(high.at[i]);
+      }
     };
     if (table.dtype == dtype_of<Sum>) {
       read(table.as<Sum>());
