@@ -58,6 +58,18 @@ struct Checkpoints {
   }
 };
 
+/// 1 / ‖q‖ and 1 / ‖k‖ at a lane's own step.
+using Norms = Pack<float, 2>;
+
+/// What the reverse sweep leaves of them for the key gradients: [slots][H][64 steps].
+struct KeptNorms {
+  Norms* data = nullptr;
+
+  WKVLAB_DEVICE Norms* of(const Heads& heads, Index slot, Index head, int chunk) const {
+    return data + ((slot * heads.H + head) * kSegmentChunks + chunk) * kTile;
+  }
+};
+
 struct Sweep {
   Keys keys;
   Array values, outputs;  ///< v and y, or dy and dv.
@@ -65,6 +77,7 @@ struct Sweep {
   View start, finish;     ///< The initial and the final state, or their gradients in reverse.
   Checkpoints checkpoints;
   const int* order;  ///< In which to start the sequences, if not as they come.
+  KeptNorms norms;
 };
 
 struct KeyGradients {
@@ -75,27 +88,11 @@ struct KeyGradients {
   Array dq, dk, dw, d_beta;
   float* group_sums;  ///< Where value heads share their keys: dq and dk so far, as the lanes hold
                       ///< them.
+  KeptNorms norms;
 };
 
 std::string refusal(const Call& call);
 bool suits(const Call& call);
-
-/// Starts copying the columns from `first` on of a chunk, and pads them with zeros.
-template <int N>
-WKVLAB_DEVICE void start_loading(Rows<N>& rows, const Chunk& chunk, const Array& array,
-                                 int first = 0) {
-  const chunked::ValueTable<Bfloat16, N> table{rows, chunk, first, array.channels};
-  if (!array.is_packed_as(DType::bfloat16)) table.pad();
-  table.copy_from(array);
-}
-
-/// Stores the band that the wave has put in `rows`, which is then free again.
-WKVLAB_DEVICE void store_band(Rows<kBand>& rows, const Chunk& chunk, const Array& array,
-                              int first) {
-  sync_wave();
-  chunked::ValueTable<Bfloat16, kBand>{rows, chunk, first, array.channels}.copy_to(array);
-  sync_wave();
-}
 
 WKVLAB_DEVICE Operand<Bfloat16> identity() {
   return ones_where([](int row, int column) { return row == column; });

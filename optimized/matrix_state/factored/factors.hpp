@@ -2,7 +2,7 @@
 #pragma once
 
 #include "optimized/gpu/fast_math.hpp"
-#include "optimized/matrix_state/factored/arguments.hpp"
+#include "optimized/matrix_state/factored/memory.hpp"
 #include "reference/delta_rule/delta_rule.hpp"
 
 namespace wkvlab::WKVLAB_TARGET::factored {
@@ -83,25 +83,29 @@ struct Factors {
 
   /// By one wave. Where the call normalizes, put_squares(reader, steps) gives ‖q‖² and ‖k‖².
   template <class Algebra>
-  WKVLAB_DEVICE void find(const Keys& keys, StepLoads loads, auto put_squares) {
-    float inverse[2] = {1, 1};
+  WKVLAB_DEVICE Norms find_norms(const Keys& keys, auto put_squares) {
+    Norms inverse = {1, 1};
+    if (!Algebra::kHasRankOne || !keys.normalize) return inverse;
+    put_squares(kQ, of_reader[kQ]);
+    put_squares(kA, of_reader[kA]);
+    sync_wave();
+    constexpr auto kEpsilon = static_cast<float>(delta_rule::kNormEpsilon);
+    for (int n = 0; n < 2; ++n)
+      inverse.at[n] = fast_exp2(-0.5F * fast_log2(of_reader[n].at[own_step()] + kEpsilon));
+    sync_wave();
+    return inverse;
+  }
+
+  template <class Algebra>
+  WKVLAB_DEVICE void find(const Keys& keys, StepLoads loads, Norms inverse) {
     float beta = 1;
     if constexpr (Algebra::kHasRankOne) {
       beta = keys.beta.finish_load(loads.beta);
-      if (keys.normalize) {
-        put_squares(kQ, of_reader[kQ]);
-        put_squares(kA, of_reader[kA]);
-        sync_wave();
-        constexpr auto kEpsilon = static_cast<float>(delta_rule::kNormEpsilon);
-        for (int n = 0; n < 2; ++n)
-          inverse[n] = fast_exp2(-0.5F * fast_log2(of_reader[n].at[own_step()] + kEpsilon));
-        sync_wave();
-      }
-      for (int n = 0; n < 2; ++n) inverse_norms[n].put(inverse[n]);
-      of_reader[kA].put(-inverse[kA]);
+      for (int n = 0; n < 2; ++n) inverse_norms[n].put(inverse.at[n]);
+      of_reader[kA].put(-inverse.at[kA]);
     }
-    of_reader[kQ].put(static_cast<float>(keys.heads.scale) * inverse[kQ]);
-    of_writer.put(beta * inverse[kA]);
+    of_reader[kQ].put(static_cast<float>(keys.heads.scale) * inverse.at[kQ]);
+    of_writer.put(beta * inverse.at[kA]);
     sync_wave();
   }
 };

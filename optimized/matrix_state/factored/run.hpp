@@ -62,6 +62,8 @@ void run_kernels(const Call& call, Context& context) {
 
   const Checkpoints state_gradients = {
       context.workspace.take<std::byte>(slots * checkpoint_bytes(call))};
+  const KeptNorms norms = {
+      context.workspace.take<Norms>(keys.normalize ? slots * n.G * Segments::kCheckpointSteps : 0)};
   launch_sweep(factored_sweep<Algebra, N, Prepared, Pass::backward>, {keys,
                                                                       Array(call.d_out.y),
                                                                       Array(call.d_in.v),
@@ -69,7 +71,8 @@ void run_kernels(const Call& call, Context& context) {
                                                                       call.d_out.state,
                                                                       call.d_in.state,
                                                                       state_gradients,
-                                                                      order});
+                                                                      order,
+                                                                      norms});
   const Index blocks = slots * n.H;
   const KeyGradients pass = {.keys = keys,
                              .written = Array(kRankOne ? errors : call.in.v),
@@ -81,7 +84,8 @@ void run_kernels(const Call& call, Context& context) {
                              .dw = Array(call.d_in.w),
                              .d_beta = Array(kRankOne ? call.gradient("beta") : View{}),
                              .group_sums = context.workspace.take<float>(
-                                 n.G > n.H ? blocks * 2 * Segments::kCheckpointSteps * N : 0)};
+                                 n.G > n.H ? blocks * 2 * Segments::kCheckpointSteps * N : 0),
+                             .norms = norms};
   launch<typename Gradients::Shared>(context, factored_key_gradients<Gradients, N>, blocks,
                                      kSegmentChunks * wave_size, pass);
 }

@@ -60,24 +60,34 @@ struct SegmentPlace {
 
   WKVLAB_DEVICE bool is_last_member() const { return member + 1 == pass.keys.heads.group; }
 
-  /// Starts copying the wave's values to shared memory, and the states to the cache.
+  /// Starts copying the wave's values to shared memory.
   template <int kCount>
-  WKVLAB_DEVICE States start_values(const Head& head, Rows<N>& written,
-                                    Rows<N> (&d_reads)[kCount]) const {
+  WKVLAB_DEVICE void start_values(const Head& head, Rows<N>& written,
+                                  Rows<N> (&d_reads)[kCount]) const {
     const Chunk chunk = of_keys.at_head(head.h);
-    start_loading(written, chunk, pass.written);
-    WKVLAB_UNROLL
-    for (int n = 0; n < kCount; ++n) start_loading(d_reads[n], chunk, pass.d_reads[n]);
-    const States states = {pass.states.template of<N>(pass.keys.heads, slot, head.h),
-                           pass.state_gradients.template of<N>(pass.keys.heads, slot, head.h)};
+    start_loading(written, chunk, of_bfloat16(pass.written));
+    start_loading(d_reads[kQ], chunk, pass.d_reads[kQ]);
+    if constexpr (kCount > 1) start_loading(d_reads[kA], chunk, of_bfloat16(pass.d_reads[kA]));
+  }
+
+  WKVLAB_DEVICE States states(const Head& head) const {
+    return {pass.states.template of<N>(pass.keys.heads, slot, head.h),
+            pass.state_gradients.template of<N>(pass.keys.heads, slot, head.h)};
+  }
+
+  /// By the whole block.
+  WKVLAB_DEVICE void prefetch(const RoundedTile<Bfloat16>* state) const {
     constexpr int kLine = 64;
     WKVLAB_NO_UNROLL
     for (int byte = thread_index() * kLine; byte < value_tiles() * kTile * N * 2;
          byte += kSegmentChunks * kWaveSize * kLine) {
-      prefetch(reinterpret_cast<const char*>(states.at_start - pinned_lane()) + byte);
-      prefetch(reinterpret_cast<const char*>(states.gradient_at_end - pinned_lane()) + byte);
+      WKVLAB_TARGET::prefetch(reinterpret_cast<const char*>(state - pinned_lane()) + byte);
     }
-    return states;
+  }
+
+  WKVLAB_DEVICE Norms norms(const Head& head) const {
+    if (!pass.keys.normalize || wave >= chunks) return {1, 1};
+    return pass.norms.of(pass.keys.heads, slot, head.h, wave)[own_step()];
   }
 
   /// Adds the earlier members' gradient of q or k to these tiles of it. Returns whether that is the

@@ -74,15 +74,20 @@ class WaveState {
     const int columns = static_cast<int>(view.shape[3]) - first_column;
     WKVLAB_NO_UNROLL
     for (int tile = 0; tile < kKeyTiles; ++tile) {
+      Index offsets[2 * arch::kElements];  // found once for all dtypes
+      unsigned inside = 0;
+      WKVLAB_UNROLL
+      for (int i = 0; i < 2 * arch::kElements; ++i) {
+        const int key = Prepared::channel(tile, arch::column(i % arch::kElements));
+        const int column = i / arch::kElements * kTile + arch::row(i % arch::kElements);
+        offsets[i] = view.offset(row, head, key, first_column + column);
+        inside |= (key < keys && column < columns ? 1U : 0U) << i;
+      }
       with_typed_data(view, [&](auto* data) {
-        data += view.offset(row, head, 0, first_column);
         WKVLAB_UNROLL
-        for (int half = 0; half < 2; ++half) {
-          tiles_[0].half[half].for_each([&](float& x, int in_slab, int in_tile) {
-            const int key = Prepared::channel(tile, in_tile);
-            const int column = half * kTile + in_slab;
-            if (key < keys && column < columns) visit(x, data[view.offset(0, 0, key, column)]);
-          });
+        for (int i = 0; i < 2 * arch::kElements; ++i) {
+          if ((inside >> i & 1U) != 0)
+            visit(tiles_[0].half[i / arch::kElements].at[i % arch::kElements], data[offsets[i]]);
         }
       });
       const Band front = tiles_[0];

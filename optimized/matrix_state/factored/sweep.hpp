@@ -4,7 +4,7 @@
 //
 //   1. Each wave prepares one chunk, which does not depend on the state.
 //   2. Each wave carries its own columns through all those chunks, by the op's algebra, while the
-//      keys of the next round are on their way: to shared memory if it has room, or to the cache.
+//      keys of the next round are on their way to shared memory.
 //
 // A `Prepared` chunk has each reader decayed from the chunk's start, and the writer decayed to its
 // end. Each is the product of a matrix of keys and a factor for each step.
@@ -18,7 +18,6 @@ namespace wkvlab::WKVLAB_TARGET::factored {
 /// Heads are padded with zeros to N × N.
 template <class Algebra, int N, class Prepared, Pass kPass>
 class SweepBlock {
-  static constexpr bool kLoadsAhead = Prepared::kRoundsInMemory == 2;
   static constexpr bool kForward = kPass == Pass::forward;
 
  public:
@@ -55,17 +54,16 @@ class SweepBlock {
     for (; round >= 0 && round < rounds; round += kForward ? 1 : -1) {
       const int first = round * kWaves;
       const int count = chunks_ - first < kWaves ? chunks_ - first : kWaves;
-      if constexpr (kLoadsAhead) {
-        finish_copies();
-        sync_wave();
-      } else {
+      finish_copies();
+      if constexpr (Prepared::kRoundsInMemory == 1) {
         __syncthreads();
-        if (has_chunk(round)) start_keys(round);
+      } else {
+        sync_wave();
       }
       WKVLAB_NO_UNROLL
       for (int i = 0; i < count; ++i)
         start_loading(shared_.values[wave_][i], chunk(first + i), sweep_.values, column());
-      if (wave_ < count) prepared(round, wave_).prepare(sweep_.keys, chunk(first + wave_), loads_);
+      if (wave_ < count) prepare(round);
       finish_copies();
       __syncthreads();
 
@@ -99,32 +97,33 @@ class SweepBlock {
     return round >= 0 && round * kWaves + wave_ < chunks_;
   }
 
-  WKVLAB_DEVICE void start_keys(int round) const {
-    const Chunk own = chunk(round * kWaves + wave_);
-    prepared(round, wave_).start_keys(sweep_.keys, own.at_head(head_.key_head));
+  WKVLAB_DEVICE Index slot(int chunk) const {
+    return Segments{}.first_slot(heads_.sequences, head_.sequence) + chunk / kSegmentChunks;
+  }
+
+  WKVLAB_DEVICE void prepare(int round) const {
+    const int i = round * kWaves + wave_;
+    const Chunk own = chunk(i);
+    const Norms norms =
+        prepared(round, wave_).prepare(sweep_.keys, own, own.at_head(head_.key_head), loads_);
+    if (!kForward && Algebra::kHasRankOne && sweep_.keys.normalize && lane_index() < kTile)
+      sweep_.norms.of(heads_, slot(i), head_.h, i % kSegmentChunks)[own_step()] = norms;
   }
 
   /// Asks for the chunk that this wave will prepare in that round.
   WKVLAB_DEVICE void look_ahead(int round) {
     if (!has_chunk(round)) return;
     const Chunk own = chunk(round * kWaves + wave_);
-    if constexpr (kLoadsAhead) {
-      start_keys(round);
-    } else {
-      own.at_head(head_.key_head).prefetch(sweep_.keys.q, sweep_.keys.k);
-      own.prefetch(sweep_.keys.w_by_channel);
-    }
+    prepared(round, wave_).start_keys(sweep_.keys, own, own.at_head(head_.key_head));
     loads_ = StepLoads::start(sweep_.keys, head_, own);
-    own.prefetch(sweep_.values);
+    prefetch_rows<2 * N>(own, sweep_.values);
   }
 
   WKVLAB_DEVICE void keep_checkpoint(int first, int count) const {
     const int edge = kForward ? first : first + count;
     if (sweep_.checkpoints.data == nullptr || column() >= heads_.V) return;
     if (edge % kSegmentChunks != 0 && edge != chunks_) return;
-    const Index slot =
-        Segments{}.first_slot(heads_.sequences, head_.sequence) + first / kSegmentChunks;
-    state_.keep(sweep_.checkpoints.template of<N>(heads_, slot, head_.h) +
+    state_.keep(sweep_.checkpoints.template of<N>(heads_, slot(first), head_.h) +
                 column() / kTile * (N / kTile) * kWaveSize);
   }
 

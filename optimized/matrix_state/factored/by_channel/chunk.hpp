@@ -1,5 +1,5 @@
-// A chunk of a sweep, with a decay for each channel. q and k arrive where their decayed forms then
-// take their place, in a band's order of channels.
+// A chunk of a sweep, with a decay for each channel. It is prepared a band at a time, and its
+// decayed keys are in a band's order of channels.
 #pragma once
 
 #include "optimized/matrix_state/factored/by_channel/decays.hpp"
@@ -27,42 +27,33 @@ class ChunkByChannel : public Scores<Algebra> {
   WKVLAB_DEVICE Tile writer_factors() const { return this->factors_.of_writer.by_column(); }
   WKVLAB_DEVICE const Steps* whole_decay() const { return whole_decay_; }
 
-  WKVLAB_DEVICE void start_keys(const Keys& keys, const Chunk& of_keys) {
-    start_loading(readers_[kQ], of_keys, keys.q);
-    start_loading(writer_, of_keys, keys.k);
+  /// The first band comes to shared memory, and the others to the cache.
+  WKVLAB_DEVICE void start_keys(const Keys& keys, const Chunk& chunk, const Chunk& of_keys) {
+    incoming_.start(keys, chunk, of_keys, 0);
+    prefetch_keys<N>(keys, chunk, of_keys);
   }
 
-  /// By one wave, while q and k are on their way.
-  WKVLAB_DEVICE void prepare(const Keys& keys, const Chunk& chunk, StepLoads loads) {
-    auto w = chunk.fetch_any(keys.w_by_channel, 0);
-    finish_copies();
-    sync_wave();
+  /// By one wave, once the first band has arrived.
+  WKVLAB_DEVICE Norms prepare(const Keys& keys, const Chunk& chunk, const Chunk& of_keys,
+                              StepLoads loads) {
     Tile with_k[kCount] = {};
     Squares<Algebra> squares;
     WKVLAB_NO_UNROLL
     for (int first = 0; first < N; first += kBand) {
-      const BandDecays decays(keys, chunk, first, w);
-      w = chunk.fetch_any(keys.w_by_channel, first + kBand);
-      const Band given[2] = {band_of(readers_[kQ], first), band_of(writer_, first)};
-      sync_wave();
+      if (first > 0) finish_copies();
+      const Band w = incoming_.w(keys);
+      const Band given[2] = {incoming_.key(kQ), incoming_.key(kA)};
+      if (first + kBand < N) incoming_.start(keys, chunk, of_keys, first + kBand);
       squares.add(given);
-      add_band(first / kTile, given, decays, with_k);
+      add_band(first / kTile, given, BandDecays(keys, chunk, first, w), with_k);
     }
-    this->factors_.template find<Algebra>(keys, loads, squares);
+    const Norms norms = this->factors_.template find_norms<Algebra>(keys, squares);
+    this->factors_.template find<Algebra>(keys, loads, norms);
     this->put_scores(with_k, writer_factors());
+    return norms;
   }
 
  private:
-  static WKVLAB_DEVICE Band band_of(Rows<N>& rows, int first) {
-    Band x;
-    Chunk::for_each_group(first, [&](int g, int t, int column) {
-      const Pieces<Bfloat16, 8> group = {{rows.group(0, t, column)}};
-      WKVLAB_UNROLL
-      for (int i = 0; i < 8; ++i) x.in_group(g, i) = widen(group, i);
-    });
-    return x;
-  }
-
   WKVLAB_DEVICE void add_band(int first_tile, const Band (&given)[2], const BandDecays& decays,
                               Tile (&with_k)[kCount]) {
     const bool are_mild = decays.are_mild();
@@ -103,6 +94,7 @@ class ChunkByChannel : public Scores<Algebra> {
     }
   }
 
+  IncomingBand incoming_;
   Rows<N> readers_[kCount], writer_;
   Steps whole_decay_[N / kTile];
 };

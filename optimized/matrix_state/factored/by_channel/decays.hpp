@@ -8,6 +8,7 @@
 // in matrix_state/chunked/decays.hpp. Sums of log λ are products with a matrix of ones and zeros.
 #pragma once
 
+#include "optimized/matrix_state/factored/by_channel/incoming.hpp"
 #include "optimized/matrix_state/factored/factors.hpp"
 
 namespace wkvlab::WKVLAB_TARGET::factored {
@@ -27,9 +28,7 @@ struct Level {
 
 class BandDecays {
  public:
-  WKVLAB_DEVICE BandDecays(const Keys& keys, const Chunk& chunk, int channel,
-                           const chunked::FetchedAny& fetched) {
-    const Band w = chunk.widen(keys.w_by_channel, fetched);
+  WKVLAB_DEVICE BandDecays(const Keys& keys, const Chunk& chunk, int channel, const Band& w) {
     constexpr float kUnit = kLog2e * kMagnified;
     Band log;
     if (keys.heads.decay == Decay::log) {

@@ -1,10 +1,13 @@
 // The key gradients with a decay for each channel: ../segment.hpp's equations, 32 channels at a
 // time.
 //
-//   1. Each wave decays its chunk's keys, as the sweep does, for the other waves to read.
-//   2. It finds the gradients of its chunk's scores against each chunk of the segment.
-//   3. For each band, it starts from the states' terms, and adds those of the other chunks from the
-//      farthest to the nearest, with each one's whole decay in between (Horner's rule).
+//   1. Each wave finds the gradients of its chunk's scores against each chunk of the segment.
+//
+// Then, for each band, while the next one's keys and states are on their way to shared memory:
+//
+//   2. It decays its chunk's keys, as the sweep does, for the other waves to read.
+//   3. It starts from the states' terms, and adds those of the other chunks from the farthest to
+//      the nearest, with each one's whole decay in between (Horner's rule).
 //   4. It adds what passes within its own chunk (own_chunk.hpp).
 #pragma once
 
@@ -29,11 +32,21 @@ class GradientsByChannel {
     float to_end[kBand];               ///< From its own writers to the segment's end.
   };
 
+  /// A band's rows of S or dS, as the checkpoints hold them.
+  struct BandOfState {
+    alignas(16) RoundedTile<Bfloat16> tiles[kTiles][2][kWaveSize];
+
+    WKVLAB_DEVICE Operand<Bfloat16> tile(int value_tile, int half) const {
+      return to_operand<Bfloat16>(for_right_side(tiles[value_tile][half][pinned_lane()]));
+    }
+  };
+
   struct SharedChunk {
     Rows<N> written, d_reads[kCount];
+    IncomingBand incoming;
     Factors factors;
-    Steps whole_decay[kTiles];
-    Spanning spanning[2];  ///< Of even and of odd bands.
+    Steps whole_decay[2][2];  ///< Of even and of odd bands.
+    Spanning spanning;
     Steps spans_own[2];
   };
 
@@ -42,8 +55,9 @@ class GradientsByChannel {
 
   struct Shared {
     SharedChunk chunks[kSegmentChunks];
-    Rows<N> readers[kOthers][kCount];  ///< Of all chunks but the first.
-    Rows<N> writers[kOthers];          ///< Of all but the last.
+    Rows<kBand> readers[kOthers][kCount];  ///< Of all chunks but the first.
+    Rows<kBand> writers[kOthers];          ///< Of all but the last.
+    BandOfState at_start, gradient_at_end;
   };
 
   WKVLAB_DEVICE explicit GradientsByChannel(const SegmentPlace<N>& place)
@@ -56,26 +70,38 @@ class GradientsByChannel {
   WKVLAB_DEVICE void run(const Head& head) {
     const Chunk chunk = place_.of_keys.at_head(head.h);
     if (place_.member > 0) __syncthreads();
-    place_.of_keys.prefetch(keys_.q, keys_.k);
-    chunk.prefetch(keys_.w_by_channel);
-    const States states = place_.start_values(head, own_.written, own_.d_reads);
-    decay_keys(chunk, StepLoads::start(keys_, head, chunk));
+    const States states = place_.states(head);
+    const StepLoads loads = StepLoads::start(keys_, head, chunk);
+    const Norms norms = place_.norms(head);
+    place_.start_values(head, own_.written, own_.d_reads);
+    own_.incoming.start(keys_, chunk, place_.of_keys, 0);
+    prefetch_keys<N>(keys_, chunk, place_.of_keys);
+    own_.factors.template find<Algebra>(keys_, loads, norms);
     finish_copies();
+    start_states(states, 0);
     __syncthreads();
 
     const OwnChunk<kCount> own_chunk = find_weights();
     PerStep along_writer{};
     WKVLAB_NO_UNROLL
     for (int first = 0; first < keys_.heads.K; first += kBand) {
-      Spanning& spanning = own_.spanning[first / kBand % 2];
-      put_state_paths(states, first / kTile, spanning);
-      Sums d = state_terms(states, first / kTile);
-      const Loads loads = fetch(chunk, first);
-      add_other_chunks(d, first / kTile, spanning);
-      const BandDecays decays(keys_, chunk, first, loads.w);
-      const Band given[2] = {chunk.widen(keys_.q, loads.q), chunk.widen(keys_.k, loads.k)};
+      const int parity = first / kBand % 2;
+      const BandDecays decays(keys_, chunk, first, own_.incoming.w(keys_));
+      decay_keys(decays, parity);
+      finish_copies();
       __syncthreads();
-      Band d_log = paths_over_own_chunk(first);
+
+      put_state_paths();
+      Sums d = state_terms();
+      add_other_chunks(d, parity);
+      __syncthreads();
+
+      const Band given[2] = {own_.incoming.key(kQ), own_.incoming.key(kA)};
+      if (first + kBand < keys_.heads.K) {
+        own_.incoming.start(keys_, chunk, place_.of_keys, first + kBand);
+        start_states(states, first + kBand);
+      }
+      Band d_log = paths_over_own_chunk(parity);
       own_chunk.finish(given, decays, d, d_log);
       chunk.store(pass_.dw, first, through_decay(keys_, chunk, first, d_log));
 
@@ -88,6 +114,7 @@ class GradientsByChannel {
       }
       store(kQ, first, d.of_readers[kQ], pass_.dq);
       store(kA, first, dk, pass_.dk);
+      finish_copies();
     }
     if constexpr (Algebra::kHasRankOne) {
       chunk.store_steps(pass_.d_beta,
@@ -97,46 +124,48 @@ class GradientsByChannel {
   }
 
  private:
-  struct Loads {
-    chunked::FetchedAny w;
-    chunked::Fetched q, k;
-  };
-
-  WKVLAB_DEVICE Loads fetch(const Chunk& chunk, int first) const {
-    return {chunk.fetch_any(keys_.w_by_channel, first), place_.of_keys.fetch(keys_.q, first),
-            place_.of_keys.fetch(keys_.k, first)};
+  /// By the whole block. Columns past V are zeros.
+  WKVLAB_DEVICE void start_states(const States& states, int first) const {
+    constexpr int kTileBytes = 2 * kTile * kTile;
+    constexpr int kBytesAtOnce = kSegmentChunks * kWaveSize * Array::kPackBytes;
+    const auto start = [&](BandOfState& to, const RoundedTile<Bfloat16>* state) {
+      const int own = pinned_thread() * Array::kPackBytes;
+      const int own_tile = own / (2 * kTileBytes);
+      const char* from =
+          reinterpret_cast<const char*>(state - pinned_lane()) +
+          ((own_tile * kTiles + first / kTile) * kTileBytes + own % (2 * kTileBytes));
+      WKVLAB_UNROLL
+      for (int byte = 0; byte < static_cast<int>(sizeof(to)); byte += kBytesAtOnce) {
+        const int tile = byte / (2 * kTileBytes);
+        start_copy(reinterpret_cast<char*>(&to) + own + byte,
+                   from + Index{tile} * kTiles * kTileBytes,
+                   own_tile + tile < place_.value_tiles());
+      }
+    };
+    start(shared_.at_start, states.at_start);
+    start(shared_.gradient_at_end, states.gradient_at_end);
   }
 
-  /// Step 1.
-  WKVLAB_DEVICE void decay_keys(const Chunk& chunk, StepLoads step_loads) const {
-    Squares<Algebra> squares;
-    Loads loads = fetch(chunk, 0);
-    WKVLAB_NO_UNROLL
-    for (int first = 0; first < keys_.heads.K; first += kBand) {
-      const BandDecays decays(keys_, chunk, first, loads.w);
-      const Band given[2] = {chunk.widen(keys_.q, loads.q), chunk.widen(keys_.k, loads.k)};
-      loads = fetch(chunk, first + kBand);
-      squares.add(given);
+  /// Step 2.
+  WKVLAB_DEVICE void decay_keys(const BandDecays& decays, int parity) const {
+    const Band given[2] = {own_.incoming.key(kQ), own_.incoming.key(kA)};
+    WKVLAB_UNROLL
+    for (int half = 0; half < 2; ++half) {
+      const Tile from_start = decays.from_start(half);
+      put_whole_decay(own_.whole_decay[parity][half], from_start);
       WKVLAB_UNROLL
-      for (int half = 0; half < 2; ++half) {
-        const int tile = first / kTile + half;
-        const Tile from_start = decays.from_start(half);
-        put_whole_decay(own_.whole_decay[tile], from_start);
-        WKVLAB_UNROLL
-        for (int n = 0; n < kCount && wave_ > 0; ++n) {
-          shared_.readers[wave_ - 1][n].put(
-              tile, round_to<Bfloat16>((given[n].half[half] * from_start).at));
-        }
-        if (wave_ < kOthers) {
-          shared_.writers[wave_].put(
-              tile, round_to<Bfloat16>((given[kA].half[half] * decays.to_end(half)).at));
-        }
+      for (int n = 0; n < kCount && wave_ > 0; ++n) {
+        shared_.readers[wave_ - 1][n].put(
+            half, round_to<Bfloat16>((given[n].half[half] * from_start).at));
+      }
+      if (wave_ < kOthers) {
+        shared_.writers[wave_].put(
+            half, round_to<Bfloat16>((given[kA].half[half] * decays.to_end(half)).at));
       }
     }
-    own_.factors.template find<Algebra>(keys_, step_loads, squares);
   }
 
-  /// Step 2. The rows of each tile are the wave's own steps.
+  /// Step 1. The rows of each tile are the wave's own steps.
   WKVLAB_DEVICE OwnChunk<kCount> find_weights() {
     WKVLAB_UNROLL
     for (int i = 0; i < kOthers; ++i) {
@@ -163,47 +192,30 @@ class GradientsByChannel {
     return {d_scores, own_.factors.of_writer.by_row()};
   }
 
-  static WKVLAB_DEVICE Operand<Bfloat16> tile_of(const RoundedTile<Bfloat16>* state, int key_tile,
-                                                 int value_tile) {
-    return to_operand<Bfloat16>(
-        for_right_side(state[(value_tile * kTiles + key_tile) * kWaveSize]));  // NOLINT(*-widen*)
-  }
-
-  /// The waves share out the columns, which also brings this band of both states to the cache.
-  WKVLAB_DEVICE void put_state_paths(const States& states, int first_tile,
-                                     Spanning& spanning) const {
-    Band sums{};
+  /// The waves share out the columns.
+  WKVLAB_DEVICE void put_state_paths() const {
     WKVLAB_UNROLL
-    for (int i = 0; i < kTiles / kSegmentChunks; ++i) {
-      const int j = i * kSegmentChunks + wave_;
+    for (int half = 0; half < 2; ++half) {
+      Tile sums{};
       WKVLAB_UNROLL
-      for (int half = 0; half < 2 && j < place_.value_tiles(); ++half) {
-        multiply_add(sums.half[half], tile_of(states.at_start, first_tile + half, j),
-                     tile_of(states.gradient_at_end, first_tile + half, j));
+      for (int i = 0; i < kTiles; i += kSegmentChunks) {
+        multiply_add(sums, shared_.at_start.tile(i + wave_, half),
+                     shared_.gradient_at_end.tile(i + wave_, half));
       }
+      own_.spanning.of_states[half].put_diagonal(sums);
     }
-    WKVLAB_UNROLL
-    for (int half = 0; half < 2; ++half) spanning.of_states[half].put_diagonal(sums.half[half]);
   }
 
-  WKVLAB_DEVICE Sums state_terms(const States& states, int first_tile) const {
+  WKVLAB_DEVICE Sums state_terms() const {
     Sums d;
-    WKVLAB_NO_UNROLL
-    for (int pair = 0; pair < place_.value_tiles(); pair += 2) {
-      Operand<Bfloat16> S[2][2];
-      Operand<Bfloat16> dS[2][2];
+    WKVLAB_UNROLL_UNLESS_AMD_AND(true)
+    for (int j = 0; j < kTiles; ++j) {
+      const Operand<Bfloat16> S[2] = {shared_.at_start.tile(j, 0), shared_.at_start.tile(j, 1)};
       WKVLAB_UNROLL
-      for (int i = 0; i < 4; ++i) {
-        S[i / 2][i % 2] = tile_of(states.at_start, first_tile + i % 2, pair + i / 2);
-        dS[i / 2][i % 2] = tile_of(states.gradient_at_end, first_tile + i % 2, pair + i / 2);
-      }
-      WKVLAB_UNROLL
-      for (int i = 0; i < 2; ++i) {
-        WKVLAB_UNROLL
-        for (int n = 0; n < kCount; ++n)
-          add_to(d.of_readers[n], own_.d_reads[n].template tile<Side::left>(pair + i), S[i]);
-        add_to(d.of_writer, own_.written.template tile<Side::left>(pair + i), dS[i]);
-      }
+      for (int n = 0; n < kCount; ++n)
+        add_to(d.of_readers[n], own_.d_reads[n].template tile<Side::left>(j), S);
+      add_to(d.of_writer, own_.written.template tile<Side::left>(j),
+             {shared_.gradient_at_end.tile(j, 0), shared_.gradient_at_end.tile(j, 1)});
     }
     WKVLAB_UNROLL
     for (int n = 0; n < kCount; ++n)
@@ -217,62 +229,59 @@ class GradientsByChannel {
     for (int half = 0; half < 2; ++half) multiply_add(sums.half[half], rows, by_channel[half]);
   }
 
-  static WKVLAB_DEVICE void add_to(Band& sums, const RoundedTile<Bfloat16>& weights, Rows<N>& keys,
-                                   int first_tile) {
+  static WKVLAB_DEVICE void add_to(Band& sums, const RoundedTile<Bfloat16>& weights,
+                                   Rows<kBand>& keys) {
     add_to(sums, to_operand<Bfloat16>(weights),
-           {keys.template transposed_tile<Side::right>(first_tile),
-            keys.template transposed_tile<Side::right>(first_tile + 1)});
+           {keys.template transposed_tile<Side::right>(0),
+            keys.template transposed_tile<Side::right>(1)});
   }
 
-  static WKVLAB_DEVICE Band band_of(Rows<N>& keys, int first_tile) {
-    return {as_sums(keys.template tile<Side::left>(first_tile)),
-            as_sums(keys.template tile<Side::left>(first_tile + 1))};
+  static WKVLAB_DEVICE Band tiles_of(Rows<kBand>& keys) {
+    return {as_sums(keys.template tile<Side::left>(0)), as_sums(keys.template tile<Side::left>(1))};
   }
 
-  WKVLAB_DEVICE Band whole_decay(int chunk, int first_tile) const {
-    const Steps* decay = shared_.chunks[chunk].whole_decay + first_tile;
+  WKVLAB_DEVICE Band whole_decay(int chunk, int parity) const {
+    const Steps* decay = shared_.chunks[chunk].whole_decay[parity];
     return {decay[0].by_column(), decay[1].by_column()};
   }
 
   /// Step 3.
-  WKVLAB_DEVICE void add_other_chunks(Sums& d, int first_tile, Spanning& spanning) const {
+  WKVLAB_DEVICE void add_other_chunks(Sums& d, int parity) const {
+    Spanning& spanning = own_.spanning;
     WKVLAB_UNROLL
     for (int i = 0; i < kOthers; ++i) {
       if (i >= wave_) break;
-      const Band decay = whole_decay(i, first_tile);
+      const Band decay = whole_decay(i, parity);
       Band paths{};
       WKVLAB_UNROLL
       for (int n = 0; n < kCount; ++n) {
         d.of_readers[n] = d.of_readers[n] * decay;
-        paths = paths + d.of_readers[n] * band_of(shared_.readers[wave_ - 1][n], first_tile);
-        add_to(d.of_readers[n], weights_[i][n], shared_.writers[i], first_tile);
+        paths = paths + d.of_readers[n] * tiles_of(shared_.readers[wave_ - 1][n]);
+        add_to(d.of_readers[n], weights_[i][n], shared_.writers[i]);
       }
       with_column_sums(paths,
                        [&](int channel, float sum) { spanning.to_readers[i][channel] = sum; });
     }
     if (wave_ == kOthers) return;
     with_column_sums(
-        d.of_writer * own_.factors.of_writer.by_row() * band_of(shared_.writers[wave_], first_tile),
+        d.of_writer * own_.factors.of_writer.by_row() * tiles_of(shared_.writers[wave_]),
         [&](int channel, float sum) { spanning.to_end[channel] = sum; });
     WKVLAB_UNROLL
     for (int i = kOthers - 1; i >= 0; --i) {
       if (i < wave_) break;
-      d.of_writer = d.of_writer * whole_decay(i + 1, first_tile);
+      d.of_writer = d.of_writer * whole_decay(i + 1, parity);
       WKVLAB_UNROLL
-      for (int n = 0; n < kCount; ++n)
-        add_to(d.of_writer, weights_[i][n], shared_.readers[i][n], first_tile);
+      for (int n = 0; n < kCount; ++n) add_to(d.of_writer, weights_[i][n], shared_.readers[i][n]);
     }
   }
 
   /// The paths that start before the wave's chunk and end after it, in every row. Each lane adds up
   /// one channel's, from the chunks in order.
-  WKVLAB_DEVICE Band paths_over_own_chunk(int first) const {
+  WKVLAB_DEVICE Band paths_over_own_chunk(int parity) const {
     const int half = pinned_lane() / kTile % 2;
     const int column = pinned_lane() % kTile;
     const int channel = band::channel(half, column);
-    const auto spanning = [&](int i) -> const Spanning& {
-      return shared_.chunks[i].spanning[first / kBand % 2];
-    };
+    const auto spanning = [&](int i) -> const Spanning& { return shared_.chunks[i].spanning; };
     float to_end = 0;
     WKVLAB_UNROLL
     for (int i = 0; i < kSegmentChunks; ++i) to_end += spanning(i).of_states[half].at[column];
@@ -280,7 +289,7 @@ class GradientsByChannel {
     float since_own = 1;
     WKVLAB_UNROLL
     for (int i = 0; i < kSegmentChunks; ++i) {
-      const float decay = shared_.chunks[i].whole_decay[first / kTile + half].at[column];
+      const float decay = shared_.chunks[i].whole_decay[parity][half].at[column];
       to_end *= decay;
       if (i < wave_) to_end += spanning(i).to_end[channel];
       if (i <= wave_) continue;
@@ -293,31 +302,30 @@ class GradientsByChannel {
   }
 
   WKVLAB_DEVICE void store(Reader key, int first, Band d, const Array& result) const {
-    if (place_.add_to_group(key, first / kTile, d.half)) place_.of_keys.store(result, first, d);
+    if (place_.add_to_group(key, first / kTile, d.half))
+      place_.of_keys.store(of_bfloat16(result), first, d);
   }
 
-  /// The gradient of a norm needs the whole row's, so each lane now corrects what it has stored.
+  /// The gradient of a norm needs the whole row's, so the wave now corrects what it has stored. Its
+  /// values have been used, and these rows take their place.
   WKVLAB_DEVICE void correct_for_norms() const {
     const Chunk& chunk = place_.of_keys;
+    Rows<N>& x = own_.written;
+    Rows<N>& d = own_.d_reads[0];
     WKVLAB_NO_UNROLL
     for (int key = 0; key < 2; ++key) {
-      const Array& given = key == kQ ? keys_.q : keys_.k;
-      const Array& result = key == kQ ? pass_.dq : pass_.dk;
+      const Array result = of_bfloat16(key == kQ ? pass_.dq : pass_.dk);
+      sync_wave();
+      start_loading(x, chunk, of_bfloat16(key == kQ ? keys_.q : keys_.k));
+      start_loading(d, chunk, result);
       const PerStep inverse = own_.factors.inverse_norms[key].by_row();
-      const PerStep share = across_row(key == kQ ? along_[kQ] : along_[kA]) * inverse * inverse;
-      chunked::Fetched x[N / kBand];
-      chunked::Fetched d[N / kBand];
-      WKVLAB_UNROLL
-      for (int i = 0; i < N / kBand; ++i) {
-        x[i] = chunk.fetch(given, i * kBand);
-        d[i] = chunk.fetch(result, i * kBand);
-      }
+      const PerStep along = key == kQ ? across_row(along_[kQ]) : across_row(along_[kA]);
+      const PerStep share = along * inverse * inverse;
+      finish_copies();
+      sync_wave();
       WKVLAB_NO_UNROLL
-      for (int first = 0; first < keys_.heads.K; first += kBand) {
-        chunk.store(result, first,
-                    chunk.widen(result, chunked::shift_in(d, {})) -
-                        chunk.widen(given, chunked::shift_in(x, {})) * share);
-      }
+      for (int first = 0; first < keys_.heads.K; first += kBand)
+        chunk.store(result, first, band_of(d, first) - band_of(x, first) * share);
     }
   }
 

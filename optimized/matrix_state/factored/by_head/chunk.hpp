@@ -22,17 +22,19 @@ class ChunkByHead : public Scores<Algebra> {
   WKVLAB_DEVICE Tile writer_factors() const { return to_end_.by_column(); }
   WKVLAB_DEVICE float whole_decay() const { return fast_exp2(log_.whole()); }
 
-  WKVLAB_DEVICE void start_keys(const Keys& keys, const Chunk& of_keys) {
-    start_loading(keys_[kQ], of_keys, keys.q);
-    start_loading(keys_[kA], of_keys, keys.k);
+  WKVLAB_DEVICE void start_keys(const Keys& keys, const Chunk& /*chunk*/, const Chunk& of_keys) {
+    start_loading(keys_[kQ], of_keys, of_bfloat16(keys.q));
+    start_loading(keys_[kA], of_keys, of_bfloat16(keys.k));
   }
 
   /// By one wave, once q and k have arrived.
-  WKVLAB_DEVICE void prepare(const Keys& keys, const Chunk& chunk, StepLoads loads) {
+  WKVLAB_DEVICE Norms prepare(const Keys& keys, const Chunk& chunk, const Chunk& /*of_keys*/,
+                              StepLoads loads) {
     Factors& factors = this->factors_;
     const Products<Algebra, N> products(keys_[kQ], keys_[kA]);
     log_.find(keys, chunk, loads);
-    factors.template find<Algebra>(keys, loads, products.squares());
+    const Norms norms = factors.template find_norms<Algebra>(keys, products.squares());
+    factors.template find<Algebra>(keys, loads, norms);
     const int own = own_step();
     to_end_.put(factors.of_writer.at[own] * fast_exp2(log_.whole() - log_.at[own]));
     WKVLAB_UNROLL
@@ -41,6 +43,7 @@ class ChunkByHead : public Scores<Algebra> {
     }
     this->put_scores(products.with_k,
                      exp2_of(log_.by_row() - log_.by_column()) * factors.of_writer.by_column());
+    return norms;
   }
 
  private:

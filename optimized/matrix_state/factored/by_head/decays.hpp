@@ -51,7 +51,7 @@ struct Products {
 
   WKVLAB_DEVICE auto squares() const {
     return [this](Reader key, Steps& to) {
-      to.put_diagonal(key == kQ ? qq : with_k[kReaders<Algebra> - 1]);
+      key == kQ ? to.put_diagonal(qq) : to.put_diagonal(with_k[kReaders<Algebra> - 1]);
     };
   }
 };

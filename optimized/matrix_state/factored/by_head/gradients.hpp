@@ -42,19 +42,22 @@ class GradientsByHead {
         pass_(place.pass),
         chunks_(block_shared<Shared>().chunks),
         own_(chunks_[wave_]) {
-    start_loading(own_.keys[kQ], place.of_keys, pass_.keys.q);
-    start_loading(own_.keys[kA], place.of_keys, pass_.keys.k);
+    start_loading(own_.keys[kQ], place.of_keys, of_bfloat16(pass_.keys.q));
+    start_loading(own_.keys[kA], place.of_keys, of_bfloat16(pass_.keys.k));
   }
 
   WKVLAB_DEVICE void run(const Head& head) {
     const Chunk chunk = place_.of_keys.at_head(head.h);
-    const auto [S, dS] = place_.start_values(head, own_.written, own_.d_reads);
+    place_.start_values(head, own_.written, own_.d_reads);
+    const auto [S, dS] = place_.states(head);
+    place_.prefetch(S);
+    place_.prefetch(dS);
     const StepLoads loads = StepLoads::start(pass_.keys, head, chunk);
+    const Norms norms = place_.norms(head);
     finish_copies();
     sync_wave();
     const float own_log = own_.log.find(pass_.keys, chunk, loads);
-    const Products<Algebra, N> own_products(own_.keys[kQ], own_.keys[kA]);
-    own_.factors.template find<Algebra>(pass_.keys, loads, own_products.squares());
+    own_.factors.template find<Algebra>(pass_.keys, loads, norms);
     __syncthreads();
 
     const float whole_log = log_before(kSegmentChunks);
