@@ -2,7 +2,7 @@
 
 import hashlib
 import weakref
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -10,23 +10,42 @@ import numpy as np
 
 from wkvlab.adapters import to_numpy
 from wkvlab.core.request import Array
+from wkvlab.models.formats.common import BFLOAT16
 
 SAMPLES = 64
+# A tuned state is where a model starts, not what it computes; and no first layer uses the rest.
+_NOT_HASHED = (".time_state", "blocks.0.att.v0", "blocks.0.att.v1", "blocks.0.att.v2")
 
 
-def digest(weights: Mapping[str, Array]) -> str:
-    """A hash of samples of each `.weight`: the same for one model in any format, on any device.
+class Digest(str):
+    """A hash of samples of each `.weight`. `others` is that of the other tensors, where known."""
 
-    Saved states hold it, so it cannot change.
-    """
-    sha = hashlib.sha256()
-    for name in sorted(name for name in weights if name.endswith(".weight")):
+    others: str
+
+    def __new__(cls, text: str, others: str = "") -> "Digest":
+        made = super().__new__(cls, text)
+        made.others = others
+        return made
+
+    def matches(self, other: "Digest") -> bool:
+        return self == other and (self.others == other.others or "" in (self.others, other.others))
+
+
+def digest(weights: Mapping[str, Array]) -> Digest:
+    """The same for one model in any format, on any device. Saved states hold it, so it is fixed."""
+    main, others = hashlib.sha256(), hashlib.sha256()
+    for name in sorted(name for name in weights if not name.endswith(_NOT_HASHED)):
         shape = tuple(weights[name].shape)
         positions = np.linspace(0, np.prod(shape) - 1, SAMPLES).astype(np.int64)
-        samples = to_numpy(weights[name][np.unravel_index(positions, shape)])
         with np.errstate(all="ignore"):
-            sha.update(samples.astype("<f4").tobytes())
-    return sha.hexdigest()[:16]
+            samples = to_numpy(weights[name][np.unravel_index(positions, shape)]).astype("<f4")
+            if name.endswith(".weight"):
+                main.update(samples.tobytes())
+            else:
+                # Formats round these, repeat them along a head, and lose the sign of a zero.
+                rounded = samples.astype(BFLOAT16).astype("<f4") + 0
+                others.update(np.unique(rounded).tobytes())
+    return Digest(main.hexdigest()[:16], others.hexdigest()[:16])
 
 
 class Fingerprint(str):
@@ -48,14 +67,14 @@ class Fingerprint(str):
         self._at_first = self._latest = digest(self._weights)
         weakref.finalize(model, self._let_go).atexit = False
 
-    def now(self) -> tuple[str, ...]:
+    def now(self) -> tuple[Digest, ...]:
         """The digests that the weights answer to: their file's while unchanged, and their own."""
         if (model := self._model()) is not None:
             self._weights = self._weights_of(model)
             self._latest = digest(self._weights)
         if self._latest not in (self._at_first, self):
             return (self._latest,)
-        return tuple(dict.fromkeys((str(self), self._latest)))
+        return tuple(dict.fromkeys((Digest(self, self._latest.others), self._latest)))
 
     @property
     def files(self) -> tuple[Path, ...]:
@@ -70,12 +89,23 @@ class Fingerprint(str):
         return self
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return str, (self.now()[0],)
+        latest = self.now()[0]
+        return Digest, (str(latest), latest.others)
 
 
-def digests_of(stamp: str) -> tuple[str, ...]:
-    return stamp.now() if isinstance(stamp, Fingerprint) else (stamp,)
+def digests_of(stamp: str) -> tuple[Digest, ...]:
+    if isinstance(stamp, Fingerprint):
+        return stamp.now()
+    return (stamp if isinstance(stamp, Digest) else Digest(stamp),)
 
 
-def same_weights(one: str, other: str) -> bool:
-    return one is other or not set(digests_of(one)).isdisjoint(digests_of(other))
+def mismatch(of_state: Sequence[Digest], of_model: Sequence[Digest]) -> str:
+    """Why a state does not belong to a model, or nothing if it does."""
+    if any(one.matches(other) for one in of_state for other in of_model):
+        return ""
+    found, expected = of_state[0], of_model[0]
+    if set(of_state).isdisjoint(of_model):
+        evidence = f"fingerprint {found}, not {expected}"
+    else:
+        evidence = "its `.weight` tensors are the same, but some of the rest are not"
+    return f"the state is from another model, of the same size but with other weights ({evidence})"

@@ -10,7 +10,7 @@ from typing import Any, ClassVar
 from wkvlab.adapters import to_numpy
 from wkvlab.core.request import Array
 from wkvlab.models import maths
-from wkvlab.models.fingerprint import Fingerprint, digests_of, same_weights
+from wkvlab.models.fingerprint import Digest, Fingerprint, digests_of, mismatch
 from wkvlab.models.formats import safetensors
 from wkvlab.models.formats.atomic import require_writable
 from wkvlab.models.formats.common import FileFormatError, Tensors, map_file, naming
@@ -75,22 +75,21 @@ class State:
             "format": FORMAT,
             "format_version": FORMAT_VERSION,
             "model": self.model,
-            "fingerprint": digests[0],
-            "rounded_fingerprint": digests[-1],
+            "fingerprint": str(digests[0]),
+            "rounded_fingerprint": str(digests[-1]),
             "crc32": _checksum(tensors),
         }
+        if digests[0].others:
+            metadata["others_fingerprint"] = digests[0].others
         safetensors.write(path, tensors, metadata)
 
     def require_match(self, model: str, fingerprint: str, arrays: str) -> None:
         if self.model != model:
             raise ValueError(f"the state is from another model: {self.model}, not {model}")
-        if not same_weights(self.fingerprint, fingerprint):
-            found, expected = digests_of(self.fingerprint)[0], digests_of(fingerprint)[0]
-            raise ValueError(
-                "the state is from another model, of the same size but with other weights "
-                f"(fingerprint {found}, not {expected}); "
-                "model.adopt(state) takes it over regardless"
-            )
+        if self.fingerprint is not fingerprint and (
+            reason := mismatch(digests_of(self.fingerprint), digests_of(fingerprint))
+        ):
+            raise ValueError(f"{reason}; model.adopt(state) takes it over regardless")
         for part in self.PARTS:
             if (found := describe(getattr(self, part))) != arrays:
                 raise TypeError(
@@ -106,7 +105,7 @@ class State:
             )
 
 
-def read_state(path: Path) -> tuple[State, tuple[str, str]]:
+def read_state(path: Path) -> tuple[State, list[Digest]]:
     """A saved state, and the digests of the weights that it belongs to."""
     with naming(path):
         data = map_file(path)
@@ -131,7 +130,9 @@ def read_state(path: Path) -> tuple[State, tuple[str, str]]:
     time_shift, wkv, channel_shift = (tensors[part] for part in State.PARTS)
     model, fingerprint = str(metadata.get("model")), str(metadata.get("fingerprint"))
     rounded = str(metadata.get("rounded_fingerprint", fingerprint))
-    return State(time_shift, wkv, channel_shift, model, fingerprint), (fingerprint, rounded)
+    others = str(metadata.get("others_fingerprint", ""))
+    digests = [Digest(each, others) for each in (fingerprint, rounded)]
+    return State(time_shift, wkv, channel_shift, model, fingerprint), digests
 
 
 def _checksum(tensors: Tensors) -> str:

@@ -17,7 +17,7 @@ from wkvlab.core.request import Indices, Precision
 from wkvlab.models import saving
 from wkvlab.models.architecture import Architecture
 from wkvlab.models.checkpoint import read_checkpoint
-from wkvlab.models.fingerprint import Fingerprint, digest
+from wkvlab.models.fingerprint import Digest, Fingerprint, digest
 from wkvlab.models.state import State
 from wkvlab.torch import initialization
 from wkvlab.torch.losses import IGNORED, head_loss
@@ -36,9 +36,9 @@ class _Stamp(Fingerprint):
     def __init__(self, text: str, model: nn.Module) -> None:
         self._model = weakref.ref(model)
 
-    def now(self) -> tuple[str, ...]:
+    def now(self) -> tuple[Digest, ...]:
         model = self._model()
-        return (str(self) if model is None else digest(model.state_dict()),)
+        return (Digest(self) if model is None else digest(model.state_dict()),)
 
 
 class RWKV7(nn.Module):

@@ -111,6 +111,21 @@ def test_a_saved_state_follows_the_training_of_its_model(model, tmp_path):
         base.forward([2], state)
 
 
+@pytest.mark.parametrize("name", ["blocks.1.att.w0", "blocks.0.att.g2", "blocks.0.ln1.bias"])
+def test_a_fine_tune_of_any_tensor_has_its_own_states(model, saved, tmp_path, name):
+    tuned = copy.deepcopy(model)
+    tuned.weights[name] *= 1.01
+    state = tuned.forward(TOKENS)[1]
+    state.save(tmp_path / "tuned")
+    assert len(Model(tuned.weights).load_state(tmp_path / "tuned")) == 1
+    for other, path in ((model, tmp_path / "tuned"), (tuned, saved)):
+        with pytest.raises(FileFormatError, match="some of the rest are not"):
+            other.load_state(path)
+    for same in (state, pickle.loads(pickle.dumps(state))):
+        with pytest.raises(ValueError, match="other weights"):
+            model.forward([2], same)
+
+
 def test_a_state_outlives_its_model_and_does_not_hold_the_weights(tmp_path):
     model = Model(random_weights("7"))
     train_a_step(model)

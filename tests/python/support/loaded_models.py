@@ -17,7 +17,9 @@ def assert_close(found, expected, atol=2e-5):
 
 def assert_is(model, kind, weights):
     assert_close(logits_of(model), plain_logits(kind, weights, TOKENS))
-    assert model.fingerprint == Model(weights).fingerprint
+    original = Model(weights)
+    assert model.fingerprint == original.fingerprint
+    assert model.stamp.now()[0].others == original.stamp.now()[0].others
 
 
 def randomized(module):

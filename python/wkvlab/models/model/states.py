@@ -9,6 +9,7 @@ from typing import Any
 
 from wkvlab.adapters import to_numpy
 from wkvlab.core.request import Array
+from wkvlab.models.fingerprint import mismatch
 from wkvlab.models.formats.common import FileFormatError
 from wkvlab.models.indices import checked_indices
 from wkvlab.models.model.weights import ModelWeights
@@ -20,7 +21,7 @@ EMPTY_WKV4_EXPONENT = -1e38
 class ModelStates(ModelWeights):
     def new_state(self, sequences: int = 1) -> State:
         """The state before any token, for this many sequences: a pool with that many slots."""
-        if operator.index(sequences) < 1:
+        if (sequences := operator.index(sequences)) < 1:
             raise ValueError(f"a state needs at least one sequence, got {sequences}")
         state = self._state_of(self.placement.zeros(*s) for s in self._state_shapes(sequences))
         if self.version == "4":
@@ -58,11 +59,8 @@ class ModelStates(ModelWeights):
             state = self.adopt(saved)
         except ValueError as error:
             raise FileFormatError(f"{path}: {error}") from None
-        if not any_weights and set(digests).isdisjoint(self.stamp.now()):
-            raise FileFormatError(
-                f"{path}: the state is from another model, of the same size but with other "
-                f"weights (fingerprint {saved.fingerprint}, not {self.fingerprint})"
-            )
+        if not any_weights and (reason := mismatch(digests, self.stamp.now())):
+            raise FileFormatError(f"{path}: {reason}")
         return state
 
     @property

@@ -76,7 +76,7 @@ class ModelWeights:
     @property
     def fingerprint(self) -> str:
         """Of the weights as they are now. It reads them, so states are given `stamp` instead."""
-        return self.stamp.now()[0]
+        return str(self.stamp.now()[0])
 
     @property
     def version(self) -> str:
