@@ -1,6 +1,5 @@
 """Continues many prompts at once. Prompt i has slot i of a pool."""
 
-import numbers
 from collections.abc import Callable, Iterator, Sequence, Sized
 from typing import TypeAlias
 
@@ -41,13 +40,6 @@ def checked_prompts(prompts: Sequence[Ids], vocab_size: int) -> list[Array]:
 
 def _has_an_axis(prompt: object) -> bool:
     return isinstance(prompt, Sized) and getattr(prompt, "ndim", 1) > 0
-
-
-def require_at_least(name: str, value: int, least: int) -> None:
-    if not isinstance(value, numbers.Integral):
-        raise TypeError(f"{name} must be a whole number, got {value!r}")
-    if value < least:
-        raise ValueError(f"{name} must be {least} or more, got {value}")
 
 
 def read_prompts(

@@ -3,11 +3,11 @@
 import re
 from collections.abc import Iterable, Iterator
 
-from wkvlab.models.generation import Generation
+from wkvlab.models.generation import Generation, checked_limit
 from wkvlab.models.model import Model
 from wkvlab.models.sampling import Sampler
 from wkvlab.models.state import State
-from wkvlab.models.stopping import until
+from wkvlab.models.stopping import stop_strings, until
 from wkvlab.models.tokenizers import Tokenizer
 
 END_OF_TURN = "\n\n"
@@ -32,15 +32,14 @@ class Chat:
         sampler: Sampler | None = None,
         *,
         system: str | None = None,
-        max_tokens: int = 500,
+        max_tokens: float = 500,
         stop: str | Iterable[str] = END_OF_TURN,
         state: State | None = None,
         kernel: str = "auto",
     ) -> None:
         self._model, self._tokenizer, self._kernel = model, tokenizer, kernel
         self._sampler = sampler or Sampler()
-        self._max_tokens = max_tokens
-        self._stop = [stop] if isinstance(stop, str) else list(stop)
+        self._max_tokens, self._stop = checked_limit(max_tokens), stop_strings(stop)
         self.state = model.new_state() if state is None else state
         if system:
             self.state = self._after(turn("System", system), self.state).state

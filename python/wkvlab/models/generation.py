@@ -1,16 +1,31 @@
 """Reads a prompt, and streams the tokens that follow it."""
 
+import math
+import numbers
 from collections.abc import Callable, Collection, Iterator
 from typing import Any
 
 from wkvlab.core.request import Array
 from wkvlab.models.batches import prompt_piece
 from wkvlab.models.formats.common import Progress, no_progress
-from wkvlab.models.indices import checked_indices
+from wkvlab.models.indices import checked_count, checked_indices
 from wkvlab.models.model import Model
 from wkvlab.models.sampling import Sampler
 from wkvlab.models.state import State
 from wkvlab.models.stopping import stop_ids
+
+
+def _as_integer(value: Any) -> Any:
+    """A number such as 1e3, or an array or a tensor of one, as an int. Anything else as it is."""
+    number = value.item() if getattr(value, "ndim", None) == 0 else value
+    return int(number) if isinstance(number, numbers.Real) and number % 1 == 0 else number
+
+
+def checked_limit(max_tokens: Any) -> float:
+    """A stream may be endless, so `math.inf` is one too."""
+    limit = _as_integer(max_tokens)
+    is_endless = isinstance(limit, float) and limit == math.inf
+    return limit if is_endless else checked_count("max_tokens", limit, 0)
 
 
 class Generation:
@@ -18,7 +33,8 @@ class Generation:
 
     `state` covers the prompt and every token yielded. `stop` is an id or a collection of ids: any
     of them ends the iteration, and is not yielded. Only ids below `vocab_size` are drawn, since
-    models pad their vocabularies. Nothing is recorded for a gradient.
+    models pad their vocabularies. `max_tokens` is a whole number, or `math.inf`. Nothing is
+    recorded for a gradient.
     """
 
     def __init__(
@@ -27,7 +43,7 @@ class Generation:
         prompt: Any,
         sampler: Callable[[Array], int] | None = None,
         *,
-        max_tokens: int = 200,
+        max_tokens: float = 200,
         stop: int | Collection[int] | None = None,
         vocab_size: int | None = None,
         state: State | None = None,
@@ -37,14 +53,17 @@ class Generation:
         ids = checked_indices(prompt, "token", model.vocab_size)
         if not len(ids):
             raise ValueError("the prompt is empty: a model needs a token to predict the next")
-        if max_tokens < 0:
-            raise ValueError(f"the number of tokens must be 0 or more, got {max_tokens}")
+        if sampler is not None and not callable(sampler):
+            raise TypeError(f"sampler must be a Sampler or a function of logits, got {sampler!r}")
+        if vocab_size is not None:
+            vocab_size = checked_count("vocab_size", vocab_size, 1)
         self._model, self._kernel = model, kernel
         self._sampler = sampler or Sampler()
         self.count = 0  # tokens yielded so far
-        self._max_tokens, self._vocab_size = max_tokens, vocab_size
+        self._max_tokens, self._vocab_size = checked_limit(max_tokens), vocab_size
         # A single id that no token has, such as -1, is a way to say "never".
-        self._stop = {stop} if isinstance(stop, int) else stop_ids(stop, model.vocab_size)
+        one = _as_integer(stop)
+        self._stop = {one} if isinstance(one, int) else stop_ids(stop, model.vocab_size)
         self.state = model.new_state() if state is None else state
 
         piece = prompt_piece(model.placement.device)

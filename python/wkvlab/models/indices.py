@@ -1,5 +1,6 @@
-"""Token ids and pool slots as users pass them: lists, NumPy arrays or tensors."""
+"""Token ids, pool slots and counts as users pass them: in Python's types, NumPy's or torch's."""
 
+import operator
 from typing import Any
 
 import numpy as np
@@ -36,6 +37,17 @@ def checked_indices(
             f"there are {limit} {noun}s, 0 to {limit - 1}"
         )
     return np.array(array, dtype=np.int64)
+
+
+def checked_count(name: str, value: Any, least: int) -> int:
+    """As Python's own integer, since arithmetic on NumPy's narrow ones overflows."""
+    try:
+        count = operator.index(value)
+    except TypeError:
+        raise TypeError(f"{name} must be a whole number, got {value!r}") from None
+    if count < least:
+        raise ValueError(f"{name} must be {least} or more, got {count}")
+    return count
 
 
 def distinct_slots(slots: Any, pool_size: int, count: int) -> list[int]:

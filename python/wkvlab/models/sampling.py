@@ -47,9 +47,10 @@ class Sampler:
         for name, penalty in penalties.items():
             if not math.isfinite(penalty):
                 raise ValueError(f"the {name.replace('_', ' ')} must be finite, got {penalty}")
-        self.temperature, self.top_p, self.top_k = temperature, top_p, top_k
-        self.presence_penalty, self.frequency_penalty = presence_penalty, frequency_penalty
-        self._random = np.random.default_rng(seed)
+        self.temperature, self.top_p = temperature, top_p
+        self.top_k = None if top_k is None else operator.index(top_k)
+        self.presence_penalty, self.frequency_penalty = map(float, penalties.values())
+        self._random = np.random.default_rng(None if seed is None else operator.index(seed))
         self._counts: Array | None = None
 
     def __call__(self, logits: Array) -> int:

@@ -26,19 +26,25 @@ def stop_ids(stop: Any, vocab_size: int) -> frozenset[int]:
     return frozenset(ids)
 
 
+def stop_strings(stops: Any) -> list[str]:
+    """From a string, or any collection of them."""
+    is_one = isinstance(stops, str | bytes) or not isinstance(stops, Iterable)
+    strings = [stops] if is_one else list(stops)
+    for stop in strings:
+        if not isinstance(stop, str):
+            raise TypeError(f"a stop string must be text, got {stop!r}")
+        if not stop:
+            raise ValueError("a stop string must not be empty")
+    return strings
+
+
 def until(pieces: Iterable[str], stops: str | Iterable[str]) -> Iterator[str]:
     """The text of `pieces`, up to the first of the stop strings to be complete.
 
     The result does not depend on where the pieces are cut. Text that may turn out to begin a stop
     string is held back, and no piece is taken after the one that ends it.
     """
-    strings = [stops] if isinstance(stops, str) else list(stops)
-    for stop in strings:
-        if not isinstance(stop, str):
-            raise TypeError(f"a stop string must be text, got {stop!r}")
-        if not stop:
-            raise ValueError("a stop string must not be empty")
-    return _until(pieces, strings)
+    return _until(pieces, stop_strings(stops))
 
 
 def _until(pieces: Iterable[str], stops: list[str]) -> Iterator[str]:

@@ -114,6 +114,41 @@ def test_bad_arguments(prompts, options, error, message):
         Model(WEIGHTS).generate(prompts, **options)
 
 
+def test_counts_may_be_narrow_integers():
+    model, rules = Model(WEIGHTS), {"max_tokens": 1, "batch_size": 100, "top_k": 9, "seed": 1}
+    narrow = {name: np.int8(count) for name, count in rules.items()}
+    assert model.generate([[3]] * 130, **narrow) == model.generate([[3]] * 130, **rules)
+
+
+@pytest.mark.parametrize("never", [-1, np.int64(-1), np.array(-1), -1.0, np.uint16(60000)])
+def test_a_generation_takes_numbers_of_any_type(never):
+    for limit in (3, 3.0, np.int8(3), np.float32(3), np.array(3)):
+        assert len(list(Generation(Model(WEIGHTS), [3], max_tokens=limit, stop=never))) == 3
+
+
+def test_a_generation_may_be_endless():
+    endless = Generation(Model(WEIGHTS), [3], max_tokens=float("inf"))
+    assert len(list(itertools.islice(endless, 201))) == 201
+
+
+@pytest.mark.parametrize(
+    ("options", "error", "message"),
+    [
+        *(
+            ({"max_tokens": limit}, TypeError, "max_tokens must be a whole number")
+            for limit in (2.5, None, "3", float("nan"))
+        ),
+        ({"max_tokens": -1}, ValueError, "max_tokens must be 0 or more"),
+        ({"vocab_size": 0}, ValueError, "vocab_size must be 1 or more"),
+        ({"vocab_size": 2.5}, TypeError, "vocab_size must be a whole number"),
+        ({"sampler": 0.7}, TypeError, "sampler must be a Sampler"),
+    ],
+)
+def test_a_generation_refuses_bad_arguments_at_once(options, error, message):
+    with pytest.raises(error, match=message):
+        Generation(Model(WEIGHTS), [3], **options)
+
+
 def test_nan_weights_are_reported(placement):
     model = Model(WEIGHTS | {"ln_out.bias": np.full(16, np.nan)}, **placement)
     with pytest.raises(ValueError, match="not finite"):

@@ -13,7 +13,7 @@ import numpy as np
 from wkvlab.core.request import Array, Precision
 from wkvlab.models import batches, maths
 from wkvlab.models.graphs import is_small, parts_of
-from wkvlab.models.indices import checked_indices, distinct_slots
+from wkvlab.models.indices import checked_count, checked_indices, distinct_slots
 from wkvlab.models.layer import WkvCall
 from wkvlab.models.model.network import Network
 from wkvlab.models.model.states import ModelStates
@@ -131,10 +131,10 @@ class Model(ModelStates, Network):
         `batch_size` sequences run together, and each needs the memory of a state.
         """
         rows = batches.checked_prompts(prompts, self.vocab_size)
-        batches.require_at_least("max_tokens", max_tokens, 0)
-        batches.require_at_least("batch_size", batch_size, 1)
+        max_tokens = checked_count("max_tokens", max_tokens, 0)
+        batch_size = checked_count("batch_size", batch_size, 1)
         if vocab_size is not None:
-            batches.require_at_least("vocab_size", vocab_size, 1)
+            vocab_size = checked_count("vocab_size", vocab_size, 1)
         stops = stop_ids(stop, self.vocab_size)
         sampler = Sampler(
             temperature,
@@ -187,7 +187,7 @@ class Model(ModelStates, Network):
     ) -> WkvCall:
         """What layer `layer` (negative counts from the top) hands to its WKV for these tokens."""
         layers = self.architecture.layers
-        if not -layers <= operator.index(layer) < layers:
+        if not -layers <= (layer := operator.index(layer)) < layers:
             raise ValueError(f"layer {layer} is out of range: the model has {layers} layers")
         rows = np.atleast_2d(checked_indices(tokens, "token", self.vocab_size, ranks=(1, 2)))
         cursor = self._cursor(self._starting_state(state, len(rows)), kernel)
