@@ -9,7 +9,7 @@ from wkvlab.adapters import to_numpy
 from wkvlab.core.request import Array
 from wkvlab.models import maths
 from wkvlab.models.indices import checked_indices
-from wkvlab.models.sampling import NOT_FINITE, Sampler
+from wkvlab.models.sampling import Sampler, checked_token
 
 # Long enough for efficient matrix products, and short enough to bound memory and show progress.
 PROMPT_PIECE_ON_CPU = 256
@@ -100,9 +100,7 @@ def decode(
 def _extend(result: list[int], ids: list[int], stop: frozenset[int]) -> bool:
     """Whether the row goes on."""
     for token in ids:
-        if token < 0:
-            raise ValueError(NOT_FINITE)
-        if token in stop:
+        if checked_token(token) in stop:
             return False
         result.append(token)
     return True

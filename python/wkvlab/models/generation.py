@@ -6,11 +6,12 @@ from collections.abc import Callable, Collection, Iterator
 from typing import Any
 
 from wkvlab.core.request import Array
+from wkvlab.models import maths
 from wkvlab.models.batches import prompt_piece
 from wkvlab.models.formats.common import Progress, no_progress
 from wkvlab.models.indices import checked_count, checked_indices
 from wkvlab.models.model import Model
-from wkvlab.models.sampling import Sampler
+from wkvlab.models.sampling import Sampler, checked_token
 from wkvlab.models.state import State
 from wkvlab.models.stopping import stop_ids
 
@@ -68,21 +69,34 @@ class Generation:
 
         piece = prompt_piece(model.placement.device)
         for start in range(0, len(ids), piece):
-            self._feed(ids[start : start + piece])
+            self._logits, self.state = self._after(ids[start : start + piece])
             progress("reading the prompt", min(start + piece, len(ids)), len(ids))
 
     def __iter__(self) -> Iterator[int]:
         while self.count < self._max_tokens:
-            token = self._sampler(self._logits[: self._vocab_size])
+            token, ahead = self._draw(self._logits[: self._vocab_size])
             if int(token) in self._stop:
                 self._max_tokens = self.count
                 return
             self.count += 1
-            self._feed([token])
+            self._logits, self.state = ahead or self._after([token])
             yield token
 
-    def _feed(self, tokens: Any) -> None:
+    def _draw(self, logits: Array) -> tuple[int, tuple[Array, State] | None]:
+        """A token, and perhaps the logits and the state after it.
+
+        A GPU is given the next step before the host sees the token, so that it never stands idle.
+        """
+        model, sampler = self._model, self._sampler
+        if type(sampler) is not Sampler or model.placement.device == "cpu":
+            return sampler(logits), None
+        drawn = sampler.draw_one(logits)
+        fetch = maths.start_fetching(drawn)
+        with model.placement.no_gradients():
+            layer = model._cursor(model._starting_state(self.state, 1), self._kernel)
+            logits, state = model._continue(drawn[None], layer, last_only=True)
+        return checked_token(int(fetch())), (logits[0], state)
+
+    def _after(self, tokens: Any) -> tuple[Array, State]:
         with self._model.placement.no_gradients():
-            self._logits, self.state = self._model.forward(
-                tokens, self.state, self._kernel, last_only=True
-            )
+            return self._model.forward(tokens, self.state, self._kernel, last_only=True)

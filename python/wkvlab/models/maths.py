@@ -1,7 +1,7 @@
 """The few functions that the blocks need, on NumPy arrays and on torch tensors alike."""
 
 import importlib
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from types import ModuleType
 
 import numpy as np
@@ -35,6 +35,19 @@ def moved(array: Array, like: Array) -> Array:
     return (
         namespace(like).from_numpy(np.ascontiguousarray(array)).to(like.device, non_blocking=True)
     )
+
+
+def start_fetching(x: Array) -> Callable[[], Array]:
+    """Gives a GPU's tensor on the host, without waiting for the work that is queued later."""
+    cuda = namespace(x).cuda
+    copy = x.to("cpu", non_blocking=True)
+    copied = cuda.current_stream(x.device).record_event()
+
+    def finish() -> Array:
+        copied.synchronize()
+        return copy
+
+    return finish
 
 
 def positions(x: Array) -> Array:

@@ -13,6 +13,12 @@ from wkvlab.ops.decoding import sample
 NOT_FINITE = "the logits are not finite: the weights or the state hold NaN or inf"
 
 
+def checked_token(token: int) -> int:
+    if token < 0:
+        raise ValueError(NOT_FINITE)
+    return token
+
+
 class Sampler:
     """Draws a token from logits, on the device that holds them. Temperature 0 takes the likeliest.
 
@@ -54,6 +60,10 @@ class Sampler:
         self._counts: Array | None = None
 
     def __call__(self, logits: Array) -> int:
+        return checked_token(int(self.draw_one(logits)[0]))
+
+    def draw_one(self, logits: Array) -> Array:
+        """The token as an array [1], where the logits lie. It does not wait for a GPU."""
         if getattr(logits, "is_cuda", False):
             logits = logits.detach()
         elif (logits := to_numpy(logits)).dtype != np.float32:
@@ -61,10 +71,7 @@ class Sampler:
         row = logits.reshape(1, -1)
         if self._counts is None:
             self._counts = self.new_counts(row)
-        token = int(self.draw(row, maths.moved(self.uniforms(1), row), self._counts)[0])
-        if token < 0:
-            raise ValueError(NOT_FINITE)
-        return token
+        return self.draw(row, maths.moved(self.uniforms(1), row), self._counts)
 
     def forget(self) -> None:
         """Start the penalties afresh."""

@@ -153,6 +153,8 @@ def test_nan_weights_are_reported(placement):
     model = Model(WEIGHTS | {"ln_out.bias": np.full(16, np.nan)}, **placement)
     with pytest.raises(ValueError, match="not finite"):
         model.generate(PROMPTS, max_tokens=3)
+    with pytest.raises(ValueError, match="not finite"):
+        list(Generation(model, TOKENS))
 
 
 def test_a_generation_stops_at_any_of_its_ids(shared_data):
@@ -162,6 +164,16 @@ def test_a_generation_stops_at_any_of_its_ids(shared_data):
     for stop in (" ", b" ", ["h"], 1.5):
         with pytest.raises(TypeError, match="stop must be a token id"):
             Generation(model, b'"in', stop=stop)
+
+
+def test_a_stopped_generation_has_the_state_before_its_stop_token(placement):
+    model = Model(WEIGHTS, **placement)
+    tokens = list(Generation(model, TOKENS, Sampler(seed=0), max_tokens=6))
+    stopped = Generation(model, TOKENS, Sampler(seed=0), stop=tokens[-1])
+    kept = list(stopped)
+    assert kept == cut(tokens, tokens[-1:])
+    expected = model.forward(TOKENS + kept)[1]
+    np.testing.assert_allclose(to_numpy(stopped.state.wkv), to_numpy(expected.wkv), atol=1e-4)
 
 
 def test_generating_keeps_no_autograd_graph():

@@ -14,7 +14,7 @@ from wkvlab.core.request import Array, Precision
 from wkvlab.models import batches, maths
 from wkvlab.models.graphs import is_small, parts_of
 from wkvlab.models.indices import checked_count, checked_indices, distinct_slots
-from wkvlab.models.layer import WkvCall
+from wkvlab.models.layer import Layer, WkvCall
 from wkvlab.models.model.network import Network
 from wkvlab.models.model.states import ModelStates
 from wkvlab.models.sampling import Sampler
@@ -44,8 +44,13 @@ class Model(ModelStates, Network):
         rows = self.placement.indices(np.atleast_2d(ids))
         if last_only and rows.shape[1] == 0:
             raise ValueError("last_only needs at least one token")
-        state = self._starting_state(state, len(rows))
-        layer = self._cursor(state, kernel, wkv_dtype, precision)
+        layer = self._cursor(self._starting_state(state, len(rows)), kernel, wkv_dtype, precision)
+        logits, final = self._continue(rows, layer, last_only)
+        return (logits[0] if ids.ndim == 1 else logits), final
+
+    def _continue(self, rows: Array, layer: Layer, last_only: bool) -> tuple[Array, State]:
+        """`forward` for ids [B,T] that are on the device, and need no checking."""
+        state = layer.state
         if is_small(state) and self._may_replay(layer, *rows.shape):
             with self._graphs.pool_of(state, len(rows), self.new_state) as layer.state:
                 x = self._advance(layer, rows, maths.positions(rows), replays=True)
@@ -53,8 +58,7 @@ class Model(ModelStates, Network):
         else:
             x = self._run_blocks(rows, layer, self.architecture.layers)
             parts = [maths.stack(layer.final[part]) for part in State.PARTS]
-        logits = self.unembed(x[:, -1] if last_only else x)
-        return (logits[0] if ids.ndim == 1 else logits), self._state_of(parts)
+        return self.unembed(x[:, -1] if last_only else x), self._state_of(parts)
 
     def forward_packed(
         self,
