@@ -1,6 +1,5 @@
-// Four neighbouring channels of an array of float32 or of either 16-bit type, with no branch on the
-// dtype between asking for them and their arrival. A short kernel can then have all of its loads in
-// flight at once, and is compiled once for all dtypes.
+// Four neighbouring channels of an array of float32 or of either 16-bit type. Asking for them is
+// apart from widening them, so that a short kernel can have all of its loads in flight at once.
 #pragma once
 
 #include <cstdint>
@@ -20,79 +19,54 @@ WKVLAB_DEVICE Quad quad_of(Element element) {
   return {{element(0), element(1), element(2), element(3)}};
 }
 
-class Quads {
- public:
-  struct Fetched {
-    Pack<std::uint32_t, 2> low, high;
-  };
+/// The sum of element(i) over a quad.
+template <class Element>
+WKVLAB_DEVICE float total(Element element) {
+  return (element(0) + element(1)) + (element(2) + element(3));
+}
 
-  Quads() = default;
-  /// Rows are found by two indices, along these axes; a negative axis stands for none.
-  Quads(const View& view, int first_axis, int second_axis)
-      : data_(view ? view.as<char>() : nullptr), dtype_(view.dtype) {
-    if (first_axis >= 0) strides_[0] = view.strides[first_axis];
-    if (second_axis >= 0) strides_[1] = view.strides[second_axis];
+/// Four T as they lie in memory.
+template <class T>
+using QuadOf = Pack<std::uint32_t, sizeof(T)>;
+
+/// Zeros, if the array is null or they are not `wanted`.
+template <class T>
+WKVLAB_DEVICE QuadOf<T> fetch_quad(const T* array, Index at, bool wanted) {
+  QuadOf<T> words{};
+  if (wanted && array) {
+    words = load_pack<sizeof(T)>(reinterpret_cast<const std::uint32_t*>(array + at));
   }
+  return words;
+}
 
-  WKVLAB_DEVICE explicit operator bool() const { return data_ != nullptr; }
-
-  WKVLAB_DEVICE void prefetch(Index i, Index j, int channels) const {
-    if (*this) prefetch_range(address(i, j, 0), channels * (is_wide() ? 4 : 2));
+template <class T>
+WKVLAB_DEVICE Quad widened(const QuadOf<T>& words) {
+  if constexpr (std::is_same_v<T, float>) {
+    return bits_as<Quad>(words);
+  } else {
+    return quad_of([&](int i) {
+      const std::uint32_t pair = words.at[i / 2];
+      if (std::is_same_v<T, Bfloat16>) return bits_as<float>(i % 2 ? pair & ~0xffffU : pair << 16);
+      return widen(Float16{static_cast<std::uint16_t>(pair >> (i % 2 * 16))});
+    });
   }
+}
 
-  /// Zeros, if the array is absent or they are not `wanted`.
-  WKVLAB_DEVICE Fetched fetch(Index i, Index j, int channel, bool wanted) const {
-    const auto* words = reinterpret_cast<const std::uint32_t*>(address(i, j, channel));
-    Fetched fetched{};
-    if (wanted && *this) fetched.low = load_pack<2>(words);
-    if (wanted && *this && is_wide()) fetched.high = load_pack<2>(words + 2);
-    return fetched;
+template <class T>
+WKVLAB_DEVICE void store_quad(T* to, const Quad& quad) {
+  if constexpr (std::is_same_v<T, float>) {
+    store_pack(to, quad);
+  } else {
+    store_pack<2, std::uint32_t>(
+        reinterpret_cast<std::uint32_t*>(to),
+        {{narrow_pair<T>(quad.at[0], quad.at[1]), narrow_pair<T>(quad.at[2], quad.at[3])}});
   }
+}
 
-  WKVLAB_DEVICE Quad widened(const Fetched& fetched) const {
-    if (is_wide()) return bits_as<Quad>(fetched);
-    Quad quad;
-    WKVLAB_UNROLL
-    for (int c = 0; c < 4; ++c) {
-      const auto bits = static_cast<std::uint16_t>(fetched.low.at[c / 2] >> (c % 2 * 16));
-      quad.at[c] = dtype_ == DType::bfloat16 ? widen(Bfloat16{bits}) : widen(Float16{bits});
-    }
-    return quad;
-  }
-
-  /// Does nothing to an absent array.
-  WKVLAB_DEVICE void store(Index i, Index j, int channel, const Quad& quad) const {
-    if (!*this) return;
-    char* to = address(i, j, channel);
-    if (is_wide()) return store_pack(reinterpret_cast<float*>(to), quad);
-    store_pack(reinterpret_cast<std::uint32_t*>(to),
-               dtype_ == DType::bfloat16 ? narrowed<Bfloat16>(quad) : narrowed<Float16>(quad));
-  }
-
- private:
-  WKVLAB_DEVICE bool is_wide() const { return dtype_ == DType::float32; }
-
-  WKVLAB_DEVICE char* address(Index i, Index j, int channel) const {
-    const Index bytes = (i * strides_[0] + j * strides_[1] + channel) * (is_wide() ? 4 : 2);
-    return *this ? data_ + bytes : nullptr;
-  }
-
-  template <class T>
-  WKVLAB_DEVICE static Pack<std::uint32_t, 2> narrowed(const Quad& quad) {
-    return {{narrow_pair<T>(quad.at[0], quad.at[1]), narrow_pair<T>(quad.at[2], quad.at[3])}};
-  }
-
-  char* data_ = nullptr;
-  Index strides_[2] = {};
-  DType dtype_ = DType::float32;
-};
-
-/// Why a call is not one step of each sequence, on arrays that can be Quads; or "".
-inline std::string refuse_all_but_steps(const Call& call) {
+/// Why a call is not inference on whole sequences, in arrays that are made of quads; or "".
+inline std::string refuse_all_but_quads(const Call& call) {
   if (call.saving || call.pass == Pass::backward) return "it is for decoding, and has no gradient";
-  if (call.sizes.T != 1 || call.cu_seqlens || call.mask) {
-    return "it takes one token in each batch row, with no cu_seqlens or mask";
-  }
+  if (call.cu_seqlens || call.mask) return "it takes no cu_seqlens or mask";
   if (call.out_dtype == DType::float64) return "it has no float64";
   for (const auto& field : call.op->inputs) {
     const View& view = call.in[field];

@@ -30,8 +30,9 @@ struct Job {
   int depth, width;
   bool by_columns;  ///< The weights that one input meets lie together, and not those of one result.
   Activation activation;
-  int first_block, blocks;
-  bool prefetches;
+  int first_block;
+  int lines_ahead;  ///< The weights' rows, or columns, that are asked of the cache early.
+  int share;        ///< Of those, for each block.
 };
 
 template <class T>
@@ -40,51 +41,66 @@ struct Jobs {
   int count = 0, blocks = 0;
   int rows = 0, steps = 0;
 
-  /// `job_blocks` is for all the rows together.
-  void add(const Product& product, Index job_blocks) {
-    // A larger matrix keeps memory busy by itself, and is measured to be slower if asked for twice.
-    constexpr Index kMostPrefetched = Index{10} << 20;
+  /// `blocks_of(product)` is for all the rows together.
+  template <class Blocks>
+  static Jobs of(const Products& products, Blocks blocks_of) {
+    // Asking the cache for more is measured to hold up the short kernels that are still running.
+    constexpr Index kBytesAhead = Index{12} << 20;
+    const auto is_large = [](const Product& each) { return each.weight.bytes() > kBytesAhead / 3; };
+    const Index large = std::max<Index>(std::ranges::count_if(products, is_large), 1);
+    Jobs jobs{};
+    for (const Product& product : products)
+      jobs.add(product, blocks_of(product), kBytesAhead / large);
+    return jobs;
+  }
+
+  void add(const Product& product, Index job_blocks, Index bytes_ahead) {
     const bool by_columns = !has_packed_rows(product.weight);
+    const Index lines = by_columns ? product.depth() : product.width();
+    const Index bytes = std::max<Index>(product.weight.bytes(), 1);
+    // Of a large matrix by columns, most may never be read.
+    const Index lines_ahead = bytes <= bytes_ahead ? lines
+                              : by_columns         ? 0
+                                                   : lines * bytes_ahead / bytes;
+    const View& x = product.x;
+    const bool is_one_step = x.shape[1] == 1;  // then the batch rows pass for steps
     rows = static_cast<int>(product.rows());
-    steps = static_cast<int>(product.x.shape[1]);
-    at[count++] = {.x = product.x.as<T>(),
+    steps = is_one_step ? rows : static_cast<int>(x.shape[1]);
+    at[count++] = {.x = x.as<T>(),
                    .weight = product.weight.as<T>(),
                    .y = product.y.as<T>(),
-                   .x_strides = {product.x.strides[0], product.x.strides[1]},
+                   .x_strides = {x.strides[0], x.strides[is_one_step ? 0 : 1]},
                    .weight_stride = product.weight.strides[by_columns ? 1 : 0],
                    .depth = static_cast<int>(product.depth()),
                    .width = static_cast<int>(product.width()),
                    .by_columns = by_columns,
                    .activation = product.activation,
                    .first_block = blocks,
-                   .blocks = static_cast<int>(job_blocks),
-                   .prefetches = product.weight.bytes() <= kMostPrefetched};
+                   .lines_ahead = static_cast<int>(lines_ahead),
+                   .share = static_cast<int>(ceil_div(lines, std::max<Index>(job_blocks, 1)))};
     blocks += static_cast<int>(job_blocks);
   }
 
-  /// This block's job. It returns once the job's inputs are ready.
-  WKVLAB_DEVICE const Job<T>& begin() const {
+  /// This block's job, whose weights it asks the cache for. The inputs may not be ready yet.
+  WKVLAB_DEVICE Job<T> begin() const {
     let_next_kernel_start();
     int mine = 0;
     WKVLAB_UNROLL
     for (int i = 1; i < kMostProducts; ++i) {
       if (i < count && static_cast<int>(blockIdx.x) >= at[i].first_block) mine = i;
     }
-    const Job<T>& job = at[mine];
-    const int block = static_cast<int>(blockIdx.x) - job.first_block;
-    if (job.prefetches) {
-      const int lines = job.by_columns ? job.depth : job.width;
-      const int bytes = (job.by_columns ? job.width : job.depth) * static_cast<int>(sizeof(T));
-      const int share = (lines + job.blocks - 1) / job.blocks;
-      for (int i = thread_index(); i < share && block * share + i < lines; i += blockDim.x) {
-        prefetch_range(job.weight + (block * share + i) * job.weight_stride, bytes);
-      }
+    const Job<T> job = at[mine];
+    const int first = (static_cast<int>(blockIdx.x) - job.first_block) * job.share;
+    const int bytes = (job.by_columns ? job.width : job.depth) * static_cast<int>(sizeof(T));
+    WKVLAB_NO_UNROLL
+    for (int i = thread_index(); i < job.share && first + i < job.lines_ahead; i += blockDim.x) {
+      prefetch_range(job.weight + (first + i) * job.weight_stride, bytes);
     }
-    wait_for_earlier_kernels();
     return job;
   }
 
   WKVLAB_DEVICE const T* x_row(const Job<T>& job, int row) const {
+    if (steps == rows) return job.x + row * job.x_strides[1];
     return job.x + row / steps * job.x_strides[0] + row % steps * job.x_strides[1];
   }
 };

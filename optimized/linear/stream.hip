@@ -161,24 +161,27 @@ WKVLAB_DEVICE void by_columns(const Job<T>& job, const T* x, T* y, int block) {
 
 template <class T>
 __global__ void WKVLAB_LAUNCH_BOUNDS(kThreads, 2) stream(WKVLAB_BY_VALUE const Jobs<T> jobs) {
-  const Job<T>& job = jobs.begin();
+  const Job<T> job = jobs.begin();
   const int block = static_cast<int>(blockIdx.x) - job.first_block;
   const int row = block % jobs.rows;
   const T* x = jobs.x_row(job, row);
   T* y = job.y + Index{row} * job.width;
-  if (job.by_columns) return by_columns(job, x, y, block / jobs.rows);
-  by_rows(job, x, y, block / jobs.rows);
+  const int columns = block / jobs.rows;
+  wait_for_earlier_kernels();
+  if (job.by_columns) return by_columns(job, x, y, columns);
+  by_rows(job, x, y, columns);
+}
+
+template <class T>
+Index blocks_of(const Product& product) {
+  const Index results =
+      has_packed_rows(product.weight) ? kResultsByRows : kPack<T> << log_packs_for(product.depth());
+  return product.rows() * ceil_div(product.width(), results);
 }
 
 template <class T>
 void multiply_as(const Products& products, const Context& context) {
-  Jobs<T> jobs{};
-  for (const Product& product : products) {
-    const Index results = has_packed_rows(product.weight)
-                              ? kResultsByRows
-                              : kPack<T> << log_packs_for(product.depth());
-    jobs.add(product, product.rows() * ceil_div(product.width(), results));
-  }
+  const auto jobs = Jobs<T>::of(products, blocks_of<T>);
   launch_early<Sums>(context, stream<T>, jobs.blocks, kThreads, jobs);
 }
 

@@ -1,8 +1,9 @@
 // The rung for more rows, on the matrix cores. A block makes a square of results. Slabs of x and of
 // the weights pass through a ring in shared memory, several ahead of the one being multiplied.
 //
-// A wave sums 32 × 32 results. In a square of 64 the waves lie side by side. With few rows that
-// would leave too few blocks, so there the square is 32, and the waves share out the depth.
+// A wave sums a patch of the square. Where there are more waves than patches, they share out the
+// depth. With so few waves every instruction's latency shows, so whatever can be worked out before
+// the inputs are ready is.
 
 #include "optimized/gpu/copy.hpp"
 #include "optimized/gpu/shared_matrix.hpp"
@@ -12,11 +13,7 @@ namespace wkvlab::WKVLAB_TARGET::linear {
 namespace {
 
 constexpr int kThreads = 256;
-constexpr int kSlabs = kCopiesInBackground ? 4 : 2;
-constexpr int kSlabSize = 4096;  ///< The numbers of x in a slab, and as many weights.
 constexpr int kPack = 8;
-constexpr int kPacks = kSlabSize / kPack / kThreads;  ///< That a thread copies of each.
-constexpr int kPatch = 2 * kTile;
 
 /// Closes the group of this thread's copies that were started since the last.
 WKVLAB_DEVICE void close_group() {
@@ -35,22 +32,55 @@ WKVLAB_DEVICE void finish_groups() {
 #endif
 }
 
-/// Where a thread's i-th pack lies in a slab whose rows have this many numbers.
-template <int kColumns>
-struct PackPlace {
-  int row, column;
+/// A thread's share of copying a matrix's slabs, one after another.
+template <class T, int kRows, int kColumns, bool kDepthIsRows>
+class Copier {
+  static constexpr int kInRow = kColumns / kPack, kRowsAtOnce = kThreads / kInRow;
+  static constexpr int kPacks = kRows / kRowsAtOnce;
 
-  WKVLAB_DEVICE explicit PackPlace(int i)
-      : row((i * kThreads + thread_index()) / (kColumns / kPack)),
-        column(thread_index() % (kColumns / kPack) * kPack) {}
+ public:
+  /// `address(across, deep)` is that of a number. Those past the `breadth` read as zeros.
+  template <class Address>
+  WKVLAB_DEVICE Copier(Address address, int breadth, int depth, Index step) : step_(step) {
+    WKVLAB_UNROLL
+    for (int i = 0; i < kPacks; ++i) {
+      const int across = kDepthIsRows ? column() : row(i);
+      const int deep = kDepthIsRows ? row(i) : column();
+      next_[i] = address(across, deep);
+      depth_left_[i] = across < breadth ? depth - deep : 0;
+    }
+  }
+
+  WKVLAB_DEVICE void start(SharedRows<T, kRows, kColumns>& slab, int first) {
+    WKVLAB_UNROLL
+    for (int i = 0; i < kPacks; ++i) {
+      start_copy(&slab(row(0), column()) + i * kRowsAtOnce * kColumns, next_[i],
+                 first < depth_left_[i]);
+      next_[i] += step_;
+    }
+  }
+
+ private:
+  WKVLAB_DEVICE static int row(int i) { return i * kRowsAtOnce + threadIdx.x / kInRow; }
+  WKVLAB_DEVICE static int column() { return threadIdx.x % kInRow * kPack; }
+
+  const T* next_[kPacks];
+  int depth_left_[kPacks];
+  Index step_;
 };
 
 template <class T, int kSide>
 struct Square {
-  static constexpr int kDepth = kSlabSize / kSide;
-  static constexpr int kAcross = kSide / kPatch, kPatches = kAcross * kAcross;
+  /// The largest square has no room for float32 sums, so it takes no activation.
+  static constexpr bool kIsLargest = kSide == 128;
+  static constexpr int kDepth = kSide == 32 ? 128 : 64;
+  static constexpr int kSlabs = !kCopiesInBackground ? 2 : kIsLargest ? 3 : 4;
+  /// A patch's tiles, and the patches of the square.
+  static constexpr int kHigh = kIsLargest ? kWaveSize / kTile : 2, kWide = kIsLargest ? 4 : 2;
+  static constexpr int kAcross = kSide / kTile / kWide, kPatches = kSide / kTile / kHigh * kAcross;
   static constexpr int kParts = kThreads / kWaveSize / kPatches;  ///< Of the depth.
 
+  using Sums = Tile[kHigh][kWide];
   struct Slab {
     SharedRows<T, kSide, kDepth> x;
     union {
@@ -60,7 +90,7 @@ struct Square {
   };
   union Shared {
     Slab ring[kSlabs];
-    float sums[kParts][kSide][kSide + 8];
+    std::conditional_t<kIsLargest, T, float> sums[kParts][kSide][kSide + 8];
   };
 
   const Jobs<T>& jobs;
@@ -68,108 +98,126 @@ struct Square {
   Shared& shared;
   int first_row, first_column;
 
-  WKVLAB_DEVICE static int top() { return wave_index() % kPatches / kAcross * 2; }
-  WKVLAB_DEVICE static int left() { return wave_index() % kAcross * 2; }
-  WKVLAB_DEVICE static int part() { return wave_index() / kPatches; }
+  WKVLAB_DEVICE static int top() { return wave_index() % kPatches / kAcross * kHigh; }
+  WKVLAB_DEVICE static int left() { return wave_index() % kAcross * kWide; }
+  WKVLAB_DEVICE static int part() { return kParts == 1 ? 0 : wave_index() / kPatches; }
 
   template <bool kByColumns>
-  WKVLAB_DEVICE void add_up(Tile (&sums)[2][2]) const {
-    using WeightPlace = PackPlace<kByColumns ? kSide : kDepth>;
-    const T* x[kPacks];  // null past the last row or column
-    const T* weights[kPacks];
-    WKVLAB_UNROLL
-    for (int i = 0; i < kPacks; ++i) {
-      const PackPlace<kDepth> at(i);
-      const int row = first_row + at.row;
-      x[i] = row < jobs.rows ? jobs.x_row(job, row) + at.column : nullptr;
-      const WeightPlace own(i);
-      const int n = first_column + (kByColumns ? own.column : own.row);
-      const Index offset =
-          kByColumns ? own.row * job.weight_stride + n : n * job.weight_stride + own.column;
-      weights[i] = n < job.width ? job.weight + offset : nullptr;
-    }
-    const auto start_slab = [&](int index) {
-      Slab& slab = shared.ring[index % kSlabs];
-      const int first = index * kDepth;
-      WKVLAB_UNROLL
-      for (int i = 0; i < kPacks; ++i) {
-        if (first >= job.depth) continue;
-        const PackPlace<kDepth> at(i);
-        const bool has_x = x[i] != nullptr && first + at.column < job.depth;
-        start_copy(&slab.x(at.row, at.column), has_x ? x[i] + first : job.x, has_x);
-        const WeightPlace own(i);
-        const bool has =
-            weights[i] != nullptr && first + (kByColumns ? own.row : own.column) < job.depth;
-        start_copy(
-            kByColumns ? &slab.by_columns(own.row, own.column) : &slab.by_rows(own.row, own.column),
-            has ? weights[i] + first * (kByColumns ? job.weight_stride : 1) : job.weight, has);
+  WKVLAB_DEVICE void add_up(Sums& sums) const {
+    Copier<T, kSide, kDepth, false> x(
+        [&](int row, int c) { return jobs.x_row(job, first_row + row) + c; }, jobs.rows - first_row,
+        job.depth, kDepth);
+    Copier<T, kByColumns ? kDepth : kSide, kByColumns ? kSide : kDepth, kByColumns> weights(
+        [&](int column, int c) {
+          const int n = first_column + column;
+          return job.weight + (kByColumns ? c * job.weight_stride + n : n * job.weight_stride + c);
+        },
+        job.width - first_column, job.depth, kByColumns ? kDepth * job.weight_stride : kDepth);
+    const auto start = [&](Slab& slab, int first) {
+      if (first < job.depth) {
+        x.start(slab.x, first);
+        if constexpr (kByColumns) {
+          weights.start(slab.by_columns, first);
+        } else {
+          weights.start(slab.by_rows, first);
+        }
       }
       close_group();
     };
 
-    WKVLAB_UNROLL
-    for (int index = 0; index < kSlabs - 1; ++index) start_slab(index);
+    wait_for_earlier_kernels();
     WKVLAB_NO_UNROLL
-    for (int index = 0; index * kDepth < job.depth; ++index) {
+    for (int i = 0; i < kSlabs - 1; ++i) start(shared.ring[i], i * kDepth);
+    int current = 0, spent = kSlabs - 1;
+    WKVLAB_NO_UNROLL
+    for (int first = 0; first < job.depth; first += kDepth) {
       finish_groups<kSlabs - 2>();
       __syncthreads();
-      start_slab(index + kSlabs - 1);
-      multiply_slab<kByColumns>(shared.ring[index % kSlabs], sums);
+      start(shared.ring[spent], first + (kSlabs - 1) * kDepth);
+      multiply_slab<kByColumns>(shared.ring[current], sums);
+      spent = current;
+      current = current == kSlabs - 1 ? 0 : current + 1;
     }
   }
 
   template <bool kByColumns>
-  WKVLAB_DEVICE static void multiply_slab(Slab& slab, Tile (&sums)[2][2]) {
+  WKVLAB_DEVICE static void multiply_slab(Slab& slab, Sums& sums) {
     WKVLAB_UNROLL
     for (int turn = 0; turn < kDepth / kTile / kParts; ++turn) {
       const int step = turn * kParts + part();
-      const Operand<T> x[] = {slab.x.template tile<Side::left>(top(), step),
-                              slab.x.template tile<Side::left>(top() + 1, step)};
+      Operand<T> x[kHigh];
       WKVLAB_UNROLL
-      for (int j = 0; j < 2; ++j) {
+      for (int i = 0; i < kHigh; ++i) x[i] = slab.x.template tile<Side::left>(top() + i, step);
+      WKVLAB_UNROLL
+      for (int j = 0; j < kWide; ++j) {
         const Operand<T> w =
             kByColumns ? slab.by_columns.template transposed_tile<Side::right>(step, left() + j)
                        : slab.by_rows.template tile<Side::right>(left() + j, step);
-        multiply_add<T>(sums[0][j], x[0], w);
-        multiply_add<T>(sums[1][j], x[1], w);
+        WKVLAB_UNROLL
+        for (int i = 0; i < kHigh; ++i) multiply_add<T>(sums[i][j], x[i], w);
       }
     }
   }
 
-  /// Adds up the waves' parts, and stores four results at a time.
-  WKVLAB_DEVICE void store_results() const {
-    WKVLAB_NO_UNROLL
-    for (int i = 4 * thread_index(); i < kSide * kSide; i += 4 * kThreads) {
-      const int row = first_row + i / kSide;
-      const int n = first_column + i % kSide;
-      if (row >= jobs.rows || n >= job.width) continue;
-      float sums[4] = {};
+  WKVLAB_DEVICE void put(const Tile& tile, int i, int j) const {
+    WKVLAB_UNROLL
+    for (int e = 0; e < arch::kElements; e += arch::kRun == 1 ? 1 : 2) {
+      auto* to = &shared.sums[part()][i * kTile + arch::row(e)][j * kTile + arch::column(e)];
+      if constexpr (arch::kRun == 1) {
+        assign(*to, tile.at[e]);
+      } else if constexpr (kIsLargest) {
+        *reinterpret_cast<std::uint32_t*>(to) = narrow_pair<T>(tile.at[e], tile.at[e + 1]);
+      } else {
+        store_pack<2, float>(to, {{tile.at[e], tile.at[e + 1]}});
+      }
+    }
+  }
+
+  /// Four results: the sums of the waves' parts, activated and rounded.
+  WKVLAB_DEVICE Pack<T, 4> results(int row, int column) const {
+    if constexpr (kIsLargest) {
+      return load_pack<4>(&shared.sums[0][row][column]);
+    } else {
+      auto sums = load_pack<4>(&shared.sums[0][row][column]);
       WKVLAB_UNROLL
-      for (int p = 0; p < kParts; ++p) {
-        const auto four = load_pack<4>(&shared.sums[p][i / kSide][i % kSide]);
+      for (int p = 1; p < kParts; ++p) {
+        const auto four = load_pack<4>(&shared.sums[p][row][column]);
         WKVLAB_UNROLL
-        for (int e = 0; e < 4; ++e) sums[e] += four.at[e];
+        for (int e = 0; e < 4; ++e) sums.at[e] += four.at[e];
       }
       if (job.activation != Activation::none) {
         WKVLAB_UNROLL
-        for (float& sum : sums) sum = activate(job.activation, sum);
+        for (float& sum : sums.at) sum = activate(job.activation, sum);
       }
-      T* y = job.y + Index{row} * job.width + n;
-      if (job.width % 4 == 0 && reinterpret_cast<std::uintptr_t>(y) % 8 == 0) {
-        store_pack<2, std::uint32_t>(
-            reinterpret_cast<std::uint32_t*>(y),
-            {{narrow_pair<T>(sums[0], sums[1]), narrow_pair<T>(sums[2], sums[3])}});
+      return bits_as<Pack<T, 4>>(Pack<std::uint32_t, 2>{
+          {narrow_pair<T>(sums.at[0], sums.at[1]), narrow_pair<T>(sums.at[2], sums.at[3])}});
+    }
+  }
+
+  WKVLAB_DEVICE void store_results() const {
+    constexpr int kInRow = kSide / 4, kRowsAtOnce = kThreads / kInRow;
+    const int column = threadIdx.x % kInRow * 4;
+    const int count = job.width - first_column - column;
+    const int rows = jobs.rows - first_row < kSide ? jobs.rows - first_row : kSide;
+    const bool is_aligned = job.width % 4 == 0 && reinterpret_cast<std::uintptr_t>(job.y) % 8 == 0;
+    int row = threadIdx.x / kInRow;
+    T* y = job.y + Index{first_row + row} * job.width + first_column + column;
+    WKVLAB_NO_UNROLL
+    for (; row < rows && count > 0; row += kRowsAtOnce, y += kRowsAtOnce * job.width) {
+      const auto four = results(row, column);
+      if (is_aligned) {
+        store_pack(reinterpret_cast<std::uint32_t*>(y), bits_as<Pack<std::uint32_t, 2>>(four));
         continue;
       }
       WKVLAB_UNROLL
       for (int e = 0; e < 4; ++e) {
-        if (n + e < job.width) y[e] = narrow<T>(sums[e]);
+        if (e < count) y[e] = four.at[e];
       }
     }
   }
 
   WKVLAB_DEVICE void run() const {
-    Tile sums[2][2] = {};
+    Sums sums = {};
     if (job.by_columns) {
       add_up<true>(sums);
     } else {
@@ -177,10 +225,8 @@ struct Square {
     }
     __syncthreads();  // the sums take the ring's place
     WKVLAB_UNROLL
-    for (int i = 0; i < 4; ++i) {
-      sums[i / 2][i % 2].for_each([&](float sum, int row, int column) {
-        shared.sums[part()][(top() + i / 2) * kTile + row][(left() + i % 2) * kTile + column] = sum;
-      });
+    for (int i = 0; i < kHigh * kWide; ++i) {
+      put(sums[i / kWide][i % kWide], top() + i / kWide, left() + i % kWide);
     }
     __syncthreads();
     store_results();
@@ -188,13 +234,15 @@ struct Square {
 };
 
 template <class T, int kSide>
-__global__ void WKVLAB_LAUNCH_BOUNDS(kThreads, 3) tiles(WKVLAB_BY_VALUE const Jobs<T> jobs) {
+__global__ void WKVLAB_LAUNCH_BOUNDS(kThreads, kSide == 128 ? 2 : 3)
+    tiles(WKVLAB_BY_VALUE const Jobs<T> jobs) {
   if constexpr (kCompiledForMatrixCores) {
-    const Job<T>& job = jobs.begin();
-    const int block = static_cast<int>(blockIdx.x) - job.first_block;
-    const int bands = (jobs.rows + kSide - 1) / kSide;  // those of the same weights run together
+    const Job<T> job = jobs.begin();
+    const unsigned block = blockIdx.x - job.first_block;
+    const unsigned bands = (jobs.rows + kSide - 1) / kSide;  // of the same weights: run together
     Square<T, kSide>{jobs, job, block_shared<typename Square<T, kSide>::Shared>(),
-                     block % bands * kSide, block / bands * kSide}
+                     static_cast<int>(block % bands) * kSide,
+                     static_cast<int>(block / bands) * kSide}
         .run();
   }
 }
@@ -205,18 +253,24 @@ Index squares(const Product& product, int side) {
 
 template <class T, int kSide>
 void multiply_in(const Products& products, const Context& context) {
-  Jobs<T> jobs{};
-  for (const Product& product : products) jobs.add(product, squares(product, kSide));
+  const auto jobs = Jobs<T>::of(products, [](const Product& each) { return squares(each, kSide); });
   launch_early<typename Square<T, kSide>::Shared>(context, tiles<T, kSide>, jobs.blocks, kThreads,
                                                   jobs);
 }
 
+/// Larger squares read less from the cache, if there are enough of them to fill the card.
 template <class T>
 void multiply_as(const Call& call, const Products& products, const Context& context) {
-  Index large = 0;
-  for (const Product& product : products) large += squares(product, 64);
-  const bool fills_card = products[0].rows() > 32 && 2 * large >= card(call).multiprocessors;
-  (fills_card ? multiply_in<T, 64> : multiply_in<T, 32>)(products, context);
+  const auto fills_card = [&](int side) {
+    Index blocks = 0;
+    for (const Product& product : products) blocks += squares(product, side);
+    return products[0].rows() > side / 2 && 2 * blocks >= card(call).multiprocessors;
+  };
+  const auto is_plain = [](const Product& each) { return each.activation == Activation::none; };
+  if (fills_card(128) && std::ranges::all_of(products, is_plain)) {
+    return multiply_in<T, 128>(products, context);
+  }
+  (fills_card(64) ? multiply_in<T, 64> : multiply_in<T, 32>)(products, context);
 }
 
 void multiply(const Call& call, const Products& products, const Context& context) {

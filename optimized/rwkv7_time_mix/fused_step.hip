@@ -1,8 +1,9 @@
 // The rung for decoding: the whole time mix of one token, in one read and one write of the state.
 //
 // A block has a head of a sequence, and a thread 8 rows of 4 columns of its state. While those are
-// on their way, one wave prepares the keys and another the values. The output is found from the old
-// state, so that it and z take one pass together:
+// on their way, the block brings the head's other inputs into shared memory, and then a thread
+// prepares each channel of the keys and of the values. The output is found from the old state, so
+// that it and z take one pass together:
 //
 //   z = aᵀS      y = (r ⊙ λ)ᵀS + (r·b) z + (r·k) v      S ← diag(λ) S + b zᵀ + k vᵀ
 
@@ -10,8 +11,10 @@
 
 #include "optimized/gpu/backend.hpp"
 #include "optimized/gpu/bounds.hpp"
+#include "optimized/gpu/copy.hpp"
 #include "optimized/gpu/decay.hpp"
 #include "optimized/gpu/fast_math.hpp"
+#include "optimized/gpu/fast_roots.hpp"
 #include "optimized/gpu/quads.hpp"
 #include "reference/rwkv7_time_mix/rwkv7_time_mix.hpp"
 
@@ -20,15 +23,74 @@ namespace {
 
 constexpr auto kLeastLength = static_cast<float>(::wkvlab::rwkv7_time_mix::kLeastLength);
 constexpr int kRows = 8;
-constexpr int kFirstValueThread = 64;  ///< So in another wave than the keys', on any card.
+
+/// The inputs besides the state. Those before kV have K channels, and the others V.
+enum Input : std::uint8_t {
+  kR,
+  kK,
+  kW,
+  kA,
+  kW0,
+  kA0,
+  kKK,
+  kKA,
+  kRK,
+  kV,
+  kG,
+  kVFirst,
+  kVGate,
+  kV0,
+  kNormWeight,
+  kNormBias,
+  kInputs
+};
+constexpr const char* kNames[kInputs] = {
+    "r",   "k", "w", "a",       "w0",     "a0", "k_k",         "k_a",
+    "r_k", "v", "g", "v_first", "v_gate", "v0", "norm_weight", "norm_bias"};
+
+/// An array [B,1,H,N] or [H,N] of any dtype. An absent one has no channels.
+struct Heads {
+  char* data;
+  Index row_bytes, head_bytes;
+  int channels;
+  DType dtype;
+
+  static Heads of(const View& view) {
+    if (!view) return {};
+    const Index size = size_of(view.dtype);
+    return {view.as<char>(), view.rank == 4 ? view.strides[0] * size : 0,
+            view.strides[view.rank - 2] * size, static_cast<int>(view.shape[view.rank - 1]),
+            view.dtype};
+  }
+
+  /// Null past the last channel.
+  WKVLAB_DEVICE char* address(Index row, int h, int c) const {
+    const int within = c * (dtype == DType::float32 ? 4 : 2);
+    return c < channels ? data + row * row_bytes + h * head_bytes + within : nullptr;
+  }
+};
+
+/// States [S,H,K,V], counted in quads.
+struct Pool {
+  Quad* data;
+  Index slot_stride, head_stride, row_stride;
+
+  static Pool of(const View& view) {
+    if (!view) return {};
+    return {view.as<Quad>(), view.strides[0] / 4, view.strides[1] / 4, view.strides[2] / 4};
+  }
+
+  WKVLAB_DEVICE Quad* row(Index slot, int h, int k) const {
+    return data + slot * slot_stride + h * head_stride + k * row_stride;
+  }
+};
 
 struct Arguments {
   Sequences sequences;
-  Quads r, k, w, a, w0, a0, k_k, k_a, r_k;
-  Quads v, g, v_first, v_gate, v0, norm_weight, norm_bias, y;
-  View initial, final;
+  Heads inputs[kInputs], y;
+  Pool initial, final;
   int H, K, V;
-  float eps;
+  float share, eps;  ///< 1 / V.
 };
 
 WKVLAB_DEVICE float sigmoid(float x) { return fast_reciprocal(1 + fast_exp(-x)); }
@@ -37,142 +99,150 @@ WKVLAB_DEVICE float sigmoid(float x) { return fast_reciprocal(1 + fast_exp(-x));
 template <int kHead>
 struct Step {
   static constexpr int kQuads = kHead / 4, kGroups = kHead / kRows, kThreads = kQuads * kGroups;
+  static constexpr int kFetches = (kInputs + kGroups - 1) / kGroups;
 
+  union Vector {
+    float at[kHead];
+    Quad quads[kQuads];
+  };
+  /// κ and b are not yet divided by κ's length, which takes a sum over several waves.
   struct Shared {
-    Quad decayed_r[kQuads], lambda[kQuads], k[kQuads], a[kQuads], b[kQuads], v[kQuads];
+    Vector in[kInputs], decayed_r, lambda, k, kappa, b, v;
     Quad z_parts[kGroups][kQuads], y_parts[kGroups][kQuads];
-    float r_b, r_k, bonus;
+    Quad key_sums[kHead / 32];  ///< Each wave's κ·κ, r·b, r·k and bonus.
   };
 
   const Arguments& p;
   Shared& shared;
   Index row;
   int h;
-  int quad = thread_index() % kQuads, group = thread_index() / kQuads;
+  int quad = threadIdx.x % kQuads, group = threadIdx.x / kQuads;
 
-  /// Over the head's channels. The whole wave must call it.
-  template <class Element>
-  WKVLAB_DEVICE static float sum(Element element) {
-    return sum_over_lanes((element(0) + element(1)) + (element(2) + element(3)), kQuads);
-  }
+  /// A quad of an input on its way. Nothing branches on the dtype until it has come.
+  struct Fetch {
+    const char* from;
+    DType dtype;
+    Pack<std::uint32_t, 2> low{}, high{};
 
-  WKVLAB_DEVICE void prepare_keys() const {
-    const bool inside = thread_index() < kQuads && 4 * quad < p.K;
-    const auto of_token = [&](const Quads& x) { return x.fetch(row, h, 4 * quad, inside); };
-    const auto of_head = [&](const Quads& x) { return x.fetch(h, 0, 4 * quad, inside); };
-    const Quads::Fetched fetched[] = {of_token(p.r),  of_token(p.k),  of_token(p.w),
-                                      of_token(p.a),  of_head(p.w0),  of_head(p.a0),
-                                      of_head(p.k_k), of_head(p.k_a), of_head(p.r_k)};
-    const Quad r = p.r.widened(fetched[0]), key = p.k.widened(fetched[1]);
-    const Quad w = p.w.widened(fetched[2]), a = p.a.widened(fetched[3]);
-    const Quad w0 = p.w0.widened(fetched[4]), a0 = p.a0.widened(fetched[5]);
-    const Quad k_k = p.k_k.widened(fetched[6]), k_a = p.k_a.widened(fetched[7]);
-    const Quad r_k = p.r_k.widened(fetched[8]);
-
-    const Quad lambda =
-        quad_of([&](int i) { return nearest_decay_factor(Decay::sigmoid, w.at[i] + w0.at[i]); });
-    const Quad eta = quad_of([&](int i) { return sigmoid(a.at[i] + a0.at[i]); });
-    const Quad k = quad_of([&](int i) { return key.at[i] * (1 + (eta.at[i] - 1) * k_a.at[i]); });
-    Quad kappa = quad_of([&](int i) { return key.at[i] * k_k.at[i]; });
-    const float length = std::sqrt(sum([&](int i) { return kappa.at[i] * kappa.at[i]; }));
-    const float shrink = 1 / (length < kLeastLength ? kLeastLength : length);
-    kappa = quad_of([&](int i) { return kappa.at[i] * shrink; });
-    const Quad b = quad_of([&](int i) { return kappa.at[i] * eta.at[i]; });
-
-    const float r_b = sum([&](int i) { return r.at[i] * b.at[i]; });
-    const float r_dot_k = sum([&](int i) { return r.at[i] * k.at[i]; });
-    const float bonus = sum([&](int i) { return r.at[i] * k.at[i] * r_k.at[i]; });
-    if (thread_index() >= kQuads) return;
-    shared.decayed_r[quad] = quad_of([&](int i) { return r.at[i] * lambda.at[i]; });
-    shared.lambda[quad] = lambda;
-    shared.k[quad] = k;
-    shared.a[quad] = quad_of([&](int i) { return -kappa.at[i]; });
-    shared.b[quad] = b;
-    if (quad > 0) return;
-    shared.r_b = r_b;
-    shared.r_k = r_dot_k;
-    shared.bonus = bonus;
-  }
-
-  WKVLAB_DEVICE bool has_values() const { return group == kFirstValueThread / kQuads; }
-
-  /// What the output needs besides the state.
-  struct Finish {
-    Quads::Fetched g, weight, bias;
+    WKVLAB_DEVICE void start() {
+      const auto* words = reinterpret_cast<const std::uint32_t*>(from);
+      if (from) low = load_pack<2>(words);
+      if (from && dtype == DType::float32) high = load_pack<2>(words + 2);
+    }
+    WKVLAB_DEVICE Quad result() const {
+      if (dtype == DType::bfloat16) return widened<Bfloat16>(low);
+      if (dtype == DType::float16) return widened<Float16>(low);
+      return widened<float>({{low.at[0], low.at[1], high.at[0], high.at[1]}});
+    }
   };
 
-  WKVLAB_DEVICE Finish prepare_values() const {
-    const bool inside = has_values() && 4 * quad < p.V;
-    const auto of_token = [&](const Quads& x) { return x.fetch(row, h, 4 * quad, inside); };
-    const auto of_head = [&](const Quads& x) { return x.fetch(h, 0, 4 * quad, inside); };
-    const Quads::Fetched fetched[] = {of_token(p.v), of_token(p.v_first), of_token(p.v_gate),
-                                      of_head(p.v0)};
-    const Finish finish{of_token(p.g), of_head(p.norm_weight), of_head(p.norm_bias)};
-    Quad v = p.v.widened(fetched[0]);
-    if (p.v_first) {
-      const Quad first = p.v_first.widened(fetched[1]), gate = p.v_gate.widened(fetched[2]);
-      const Quad v0 = p.v0.widened(fetched[3]);
-      v = quad_of([&](int i) {
-        return v.at[i] + (first.at[i] - v.at[i]) * sigmoid(gate.at[i] + v0.at[i]);
-      });
-    }
-    if (has_values()) shared.v[quad] = v;
-    return finish;
+  WKVLAB_DEVICE void prepare_key(int c) const {
+    const auto in = [&](Input input) { return shared.in[input].at[c]; };
+    const float lambda = nearest_decay_factor(Decay::sigmoid, in(kW) + in(kW0));
+    const float eta = sigmoid(in(kA) + in(kA0));
+    const float r = in(kR), kappa = in(kK)*in(kKK), b = kappa * eta;
+    const float k = in(kK) * (1 + (eta - 1) * in(kKA));
+    const Quad terms{{kappa * kappa, r * b, r * k, r * k * in(kRK)}};
+    const Quad sums = quad_of([&](int i) { return sum_over_lanes(terms.at[i], kWaveSize); });
+    shared.decayed_r.at[c] = r * lambda;
+    shared.lambda.at[c] = lambda;
+    shared.k.at[c] = k;
+    shared.kappa.at[c] = kappa;
+    shared.b.at[c] = b;
+    if (lane_index() == 0) shared.key_sums[wave_index()] = sums;
   }
 
-  WKVLAB_DEVICE Quad sum_of_groups(const Quad (&parts)[kGroups][kQuads]) const {
-    Quad total{};
+  WKVLAB_DEVICE void prepare_value(int c) const {
+    const auto in = [&](Input input) { return shared.in[input].at[c]; };
+    const float mixed = in(kV) + (in(kVFirst)-in(kV)) * sigmoid(in(kVGate) + in(kV0));
+    shared.v.at[c] = p.inputs[kVFirst].channels > 0 ? mixed : in(kV);
+  }
+
+  template <int kCount, class Part>
+  WKVLAB_DEVICE static Quad sum_of(Part part) {
+    Quad sum = part(0);
     WKVLAB_UNROLL
-    for (const auto& part : parts) {
-      total = quad_of([&, own = part[quad]](int i) { return total.at[i] + own.at[i]; });
+    for (int n = 1; n < kCount; ++n) {
+      sum = quad_of([&, own = part(n)](int i) { return sum.at[i] + own.at[i]; });
     }
-    return total;
+    return sum;
   }
 
-  /// The norm over the head, the bonus and the gate.
-  WKVLAB_DEVICE void write_output(const Finish& finish, const Quad& z, const Quad& v) const {
+  /// The norm over the head, the bonus and the gate. The whole of the first wave calls it.
+  WKVLAB_DEVICE void write_output(const Quad& key_sums, const Quad& z, const Quad& v) const {
+    const float r_b = key_sums.at[1], r_k = key_sums.at[2], bonus = key_sums.at[3];
     const bool inside = 4 * quad < p.V;
-    const Quad read = sum_of_groups(shared.y_parts);
-    Quad y = quad_of([&](int i) {
-      return inside ? read.at[i] + shared.r_b * z.at[i] + shared.r_k * v.at[i] : 0;
-    });
-    const float mean = sum([&](int i) { return y.at[i]; }) / static_cast<float>(p.V);
-    y = quad_of([&](int i) { return inside ? y.at[i] - mean : 0; });
-    const float variance = sum([&](int i) { return y.at[i] * y.at[i]; }) / static_cast<float>(p.V);
-    const float scale = 1 / std::sqrt(variance + p.eps);
-    if (!has_values() || !inside) return;
-    const Quad g = p.g.widened(finish.g), weight = p.norm_weight.widened(finish.weight);
-    const Quad bias = p.norm_bias.widened(finish.bias);
-    p.y.store(row, h, 4 * quad, quad_of([&](int i) {
-                return (y.at[i] * scale * weight.at[i] + bias.at[i] + shared.bonus * v.at[i]) *
-                       g.at[i];
-              }));
+    const auto mean_of = [&](auto element) {
+      return sum_over_lanes(inside ? total(element) : 0, kQuads) * p.share;
+    };
+    Quad y = sum_of<kGroups>([&](int n) { return shared.y_parts[n][quad]; });
+    WKVLAB_UNROLL
+    for (int i = 0; i < 4; ++i) y.at[i] += r_b * z.at[i] + r_k * v.at[i];
+    const float mean = mean_of([&](int i) { return y.at[i]; });
+    y = quad_of([&](int i) { return y.at[i] - mean; });
+    const float scale = fast_rsqrt(mean_of([&](int i) { return y.at[i] * y.at[i]; }) + p.eps);
+    if (group > 0 || !inside) return;
+    const Quad g = shared.in[kG].quads[quad], weight = shared.in[kNormWeight].quads[quad];
+    const Quad bias = shared.in[kNormBias].quads[quad];
+    WKVLAB_UNROLL
+    for (int i = 0; i < 4; ++i) {
+      y.at[i] = (y.at[i] * scale * weight.at[i] + bias.at[i] + bonus * v.at[i]) * g.at[i];
+    }
+    char* to = p.y.address(row, h, 4 * quad);
+    if (p.y.dtype == DType::bfloat16) return store_quad(reinterpret_cast<Bfloat16*>(to), y);
+    if (p.y.dtype == DType::float16) return store_quad(reinterpret_cast<Float16*>(to), y);
+    store_quad(reinterpret_cast<float*>(to), y);
   }
 
-  WKVLAB_DEVICE float* patch(const View& pool, Index pool_row) const {
-    return pool.as<float>() + pool.offset(pool_row, h, Index{group} * kRows) + Index{4} * quad;
+  /// Read this early, the slot may be out of date, which does a hint no harm.
+  WKVLAB_DEVICE void prefetch_state() const {
+    const Sequence guess = p.sequences.at(row);
+    if (p.initial.data && !guess.poisoned && 4 * p.initial.row_stride == p.V) {
+      prefetch_range(p.initial.row(guess.initial_row, h, 0), 4 * p.K * p.V);
+    }
   }
 
   WKVLAB_DEVICE void run() const {
+    constexpr unsigned kEarlyBlocks = 1024;  // later ones start when there is no more to wait for
+    Fetch fetches[kFetches];
+    WKVLAB_UNROLL
+    for (int i = 0; i < kFetches; ++i) {
+      const Heads& input = p.inputs[(i * kGroups + group) % kInputs];
+      fetches[i] = {input.address(row, h, 4 * quad), input.dtype};
+      if (row == 0 && input.row_bytes == 0 && fetches[i].from) prefetch(fetches[i].from);
+    }
+    if (thread_index() == 0 && blockIdx.x < kEarlyBlocks) prefetch_state();
+    wait_for_earlier_kernels();
+
+    WKVLAB_UNROLL
+    for (Fetch& fetch : fetches) fetch.start();
     const Sequence sequence = p.sequences.at(row);
     const int rows = 4 * quad < p.V ? p.K - group * kRows : 0;  // of the patch, within the state
-    const float start = sequence.poisoned ? kNaN<float> : 0;
-    Quad S[kRows];
+    const int rows_read = p.initial.data && !sequence.poisoned ? rows : 0;
+    const Quad* initial = p.initial.row(rows_read > 0 ? sequence.initial_row : 0, h, group * kRows);
+    Quad S[kRows] = {};
     WKVLAB_UNROLL
-    for (int i = 0; i < kRows; ++i) {
-      S[i] = {{start, start, start, start}};
-      if (i < rows && p.initial && !sequence.poisoned) {
-        S[i] = load_pack<4>(patch(p.initial, sequence.initial_row) + i * p.initial.strides[2]);
-      }
+    for (int i = 0; i < kRows; ++i, initial += p.initial.row_stride) {
+      if (i < rows_read) S[i] = initial[quad];
     }
-    const bool is_value_wave = wave_index() == kFirstValueThread / kWaveSize;
-    Finish finish{};
-    if (wave_index() == 0) prepare_keys();
-    if (is_value_wave) finish = prepare_values();
+    WKVLAB_UNROLL
+    for (int i = 0; i < kFetches; ++i) {
+      const int input = i * kGroups + group;
+      if (input < kInputs) shared.in[input].quads[quad] = fetches[i].result();
+    }
+    __syncthreads();
+    if (thread_index() < kHead) {
+      prepare_key(thread_index());
+    } else if (thread_index() < 2 * kHead) {
+      prepare_value(thread_index() - kHead);
+    }
     __syncthreads();
 
-    const auto key = [&](const Quad* keys, int i) { return keys[2 * group + i / 4].at[i % 4]; };
-    const auto read = [&](const Quad* keys) {
+    const auto key = [&](const Vector& keys, int i) {
+      const Quad four = keys.quads[2 * group + i / 4];
+      return four.at[i % 4];
+    };
+    const auto read = [&](const Vector& keys) {
       Quad part{};
       WKVLAB_UNROLL
       for (int i = 0; i < kRows; ++i) {
@@ -180,47 +250,39 @@ struct Step {
       }
       return part;
     };
-    shared.z_parts[group][quad] = read(shared.a);
+    shared.z_parts[group][quad] = read(shared.kappa);
     shared.y_parts[group][quad] = read(shared.decayed_r);
     __syncthreads();
 
-    const Quad z = sum_of_groups(shared.z_parts);
-    const Quad v = shared.v[quad];
+    // z takes both divisions by the length, a's and b's, and any poison.
+    const Quad key_sums = sum_of<kHead / kWaveSize>([&](int n) { return shared.key_sums[n]; });
+    constexpr float kLeast = kLeastLength * kLeastLength;
+    const float squared = key_sums.at[0] < kLeast ? kLeast : key_sums.at[0];
+    const float factor = sequence.poisoned ? kNaN<float> : -fast_reciprocal(squared);
+    Quad z = sum_of<kGroups>([&](int n) { return shared.z_parts[n][quad]; });
+    z = quad_of([&](int i) { return z.at[i] * factor; });
+    const Quad v = shared.v.quads[quad];
+    if (wave_index() == 0) write_output(key_sums, z, v);
+    if (sequence.final_row < 0) return;
+    Quad* final = p.final.row(sequence.final_row, h, group * kRows) + quad;
     WKVLAB_UNROLL
-    for (int i = 0; i < kRows; ++i) {
-      if (i >= rows || sequence.final_row < 0) continue;
-      store_pack(patch(p.final, sequence.final_row) + i * p.final.strides[2], quad_of([&](int j) {
-                   return key(shared.lambda, i) * S[i].at[j] + key(shared.b, i) * z.at[j] +
-                          key(shared.k, i) * v.at[j];
-                 }));
+    for (int i = 0; i < kRows; ++i, final += p.final.row_stride) {
+      const Quad updated = quad_of([&](int j) {
+        return key(shared.lambda, i) * S[i].at[j] + key(shared.b, i) * z.at[j] +
+               key(shared.k, i) * v.at[j];
+      });
+      if (i < rows) *final = updated;
     }
-    if (is_value_wave) write_output(finish, z, v);
   }
 };
 
-WKVLAB_DEVICE void prefetch_head(const Arguments& p, Index row, int h) {
-  // Read this early, the slot may be out of date, which does a hint no harm.
-  const Sequence guess = p.sequences.at(row);
-  if (p.initial && !guess.poisoned && p.initial.strides[2] == p.V) {
-    prefetch_range(p.initial.as<float>() + p.initial.offset(guess.initial_row, h), 4 * p.K * p.V);
-  }
-  if (row > 0) return;
-  const auto keys = [&](const auto&... x) { (x.prefetch(h, 0, p.K), ...); };
-  const auto values = [&](const auto&... x) { (x.prefetch(h, 0, p.V), ...); };
-  keys(p.w0, p.a0, p.k_k, p.k_a, p.r_k);
-  values(p.v0, p.norm_weight, p.norm_bias);
-}
-
 template <int kHead>
-__global__ void WKVLAB_LAUNCH_BOUNDS(Step<kHead>::kThreads, kHead == 64 ? 5 : 1)
+__global__ void WKVLAB_LAUNCH_BOUNDS(Step<kHead>::kThreads, kHead == 64 ? 6 : 1)
     step(WKVLAB_BY_VALUE const Arguments p) {
-  constexpr unsigned kEarlyBlocks = 1024;  // later ones start when there is no more to wait for
   let_next_kernel_start();
-  const Index row = blockIdx.x / p.H;
-  const auto h = static_cast<int>(blockIdx.x % p.H);
-  if (thread_index() == 0 && blockIdx.x < kEarlyBlocks) prefetch_head(p, row, h);
-  wait_for_earlier_kernels();
-  Step<kHead>{p, block_shared<typename Step<kHead>::Shared>(), row, h}.run();
+  Step<kHead>{p, block_shared<typename Step<kHead>::Shared>(), blockIdx.x / p.H,
+              static_cast<int>(blockIdx.x % p.H)}
+      .run();
 }
 
 template <int kHead>
@@ -231,38 +293,22 @@ void launch_for(const Context& context, Index blocks, const Arguments& arguments
 
 void run(const Call& call, Context& context) {
   const Sizes& n = call.sizes;
-  const auto of_token = [&](const char* name) { return Quads(call.input(name), 0, 2); };
-  const auto of_head = [&](const char* name) { return Quads(call.input(name), 0, -1); };
-  (std::max(n.K, n.V) <= 64 ? launch_for<64>
-                            : launch_for<128>)(context, n.B * n.H,
-                                               {.sequences = call.sequences(),
-                                                .r = of_token("r"),
-                                                .k = of_token("k"),
-                                                .w = of_token("w"),
-                                                .a = of_token("a"),
-                                                .w0 = of_head("w0"),
-                                                .a0 = of_head("a0"),
-                                                .k_k = of_head("k_k"),
-                                                .k_a = of_head("k_a"),
-                                                .r_k = of_head("r_k"),
-                                                .v = of_token("v"),
-                                                .g = of_token("g"),
-                                                .v_first = of_token("v_first"),
-                                                .v_gate = of_token("v_gate"),
-                                                .v0 = of_head("v0"),
-                                                .norm_weight = of_head("norm_weight"),
-                                                .norm_bias = of_head("norm_bias"),
-                                                .y = Quads(call.out.y, 0, 2),
-                                                .initial = call.in.state,
-                                                .final = call.out.state,
-                                                .H = static_cast<int>(n.H),
-                                                .K = static_cast<int>(n.K),
-                                                .V = static_cast<int>(n.V),
-                                                .eps = static_cast<float>(call.setting("eps"))});
+  Arguments arguments{.sequences = call.sequences(),
+                      .y = Heads::of(call.out.y),
+                      .initial = Pool::of(call.in.state),
+                      .final = Pool::of(call.out.state),
+                      .H = static_cast<int>(n.H),
+                      .K = static_cast<int>(n.K),
+                      .V = static_cast<int>(n.V),
+                      .share = 1 / static_cast<float>(n.V),
+                      .eps = static_cast<float>(call.setting("eps"))};
+  for (int i = 0; i < kInputs; ++i) arguments.inputs[i] = Heads::of(call.input(kNames[i]));
+  (std::max(n.K, n.V) <= 64 ? launch_for<64> : launch_for<128>)(context, n.B * n.H, arguments);
 }
 
 std::string refusal(const Call& call) {
-  if (std::string reason = refuse_all_but_steps(call); !reason.empty()) return reason;
+  if (std::string reason = refuse_all_but_quads(call); !reason.empty()) return reason;
+  if (call.sizes.T != 1) return "it takes one token in each batch row";
   if (call.in.state && call.in.state.dtype != DType::float32) return "it needs a float32 state";
   const Sizes& n = call.sizes;
   if (std::max(n.K, n.V) <= 128) return "";

@@ -35,11 +35,13 @@ _LINEAR = Cases(
         Case("odd sizes", {"B": 2, "T": 3, "C": 13, "N": 5}, {"activation": "tanh"}),
         Case("idle units", {"B": 2, "T": 1, "C": 560, "N": 48}, change=_feed_forward),
         Case("many rows", {"B": 5, "T": 7, "C": 72, "N": 67}, {"activation": "sigmoid"}),
+        Case("more rows", {"B": 1, "T": 67, "C": 200, "N": 136}, change=_feed_forward),
     ),
     large=(
         Case("deep", {"B": 1, "T": 2, "C": 4104, "N": 136}),
         Case("deep, by columns", {"B": 3, "T": 1, "C": 8464, "N": 80}, change=_feed_forward),
         Case("wide", {"B": 33, "T": 1, "C": 136, "N": 2056}, change=_feed_forward),
+        Case("a prompt", {"B": 2, "T": 65, "C": 200, "N": 4232}),
     ),
 )
 

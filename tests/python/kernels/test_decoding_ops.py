@@ -155,6 +155,8 @@ def test_bad_rules(rules, message):
         ("norm_blend", "step", {"C": 776, "M": 6}, []),
         ("norm_blend", "step", {"C": 8, "M": 0}, ["residual"]),
         ("norm_blend", "step", {"C": 24, "M": 1}, ["weight", "bias"]),
+        ("norm_blend", "step", {"T": 9, "C": 264, "M": 6}, []),
+        ("norm_blend", "step", {"T": 2, "C": 8, "M": 1}, ["residual"]),
         ("rwkv7_time_mix", "fused_step", {"H": 2, "K": 24, "V": 40}, ["v_first", "v_gate", "v0"]),
         ("rwkv7_time_mix", "fused_step", {"H": 1, "K": 128, "V": 72}, []),
     ],
@@ -163,6 +165,8 @@ def test_a_block_ops_step_updates_its_slots_in_place(where, dtype, op, rung, siz
     kernel = f"{where}.{rung}"
     if kernel not in kernel_names(op):
         pytest.skip("this build has no emulator")
+    if "T" in sizes and dtype == "float32":
+        pytest.skip("in float32 the rung takes one token")
     sizes = {"B": 2, "T": 1, "S": 3} | sizes
     case = Case("a step", sizes, {"state_map": [2, 0]}, change=lambda *_: dict.fromkeys(absent))
     problem = problem_of(op, case, dtype)
