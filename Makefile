@@ -1,7 +1,7 @@
 # Each target installs what it needs. docs/install.md has the details.
 MAKEFLAGS += --no-print-directory
 .NOTPARALLEL:
-.PHONY: help demo test build docs notebooks lab lint format nvidia amd check-installs versions sanitize clean
+.PHONY: help demo test build docs notebooks lab lint format nvidia amd check-installs versions wheel macos arm sanitize clean
 
 BIN := .venv/bin
 export PATH := $(CURDIR)/$(BIN):$(PATH)
@@ -36,7 +36,7 @@ lab: build  ## Open the notebooks in JupyterLab
 	@scripts/setup notebooks
 	$(BIN)/jupyter lab --LabApp.default_url=/lab/tree/notebooks
 
-lint:  ## Run ruff, mypy, clang-format and clang-tidy
+lint:  ## Run ruff, mypy, clang-format, clang-tidy and actionlint
 	@scripts/setup build test lint
 	@scripts/build tests
 	@scripts/lint
@@ -54,13 +54,25 @@ amd:  ## Compile and link everything for AMD, and report each kernel's resources
 	@scripts/amd/build
 
 check-installs:  ## Test the wheel, the sdist, the CMake package and the build's own logic
-	@scripts/setup build test
+	@scripts/setup build test wheel
 	$(BIN)/pytest -q tests/toolchain
 
 versions:  ## Test the adapters with the oldest torch and the newest JAX
 	@scripts/setup build test
 	@scripts/build tests
 	@scripts/versions
+
+wheel:  ## Build a manylinux wheel and the sdist into dist/, and try the wheel in a clean environment
+	@scripts/setup build wheel
+	@scripts/wheel
+
+macos:  ## Cross-compile and link for macOS on Apple silicon; needs no Mac
+	@scripts/setup build cross
+	@scripts/cross macos
+
+arm:  ## Cross-compile for AArch64 Linux, and run the C++ tests under qemu
+	@scripts/setup build
+	@scripts/cross linux
 
 sanitize:  ## Run the C++ tests under AddressSanitizer, UBSan and ThreadSanitizer
 	@scripts/setup build test

@@ -50,6 +50,21 @@ require_packages() {
   fail "install these packages (as Debian names them), then try again: $*"
 }
 
+# Prints a folder of the cache that holds these packages of conda-forge. Options may come first.
+conda_prefix() {
+  local prefix
+  prefix=$CACHE/conda/$(tr -cs 'a-z0-9.\n' - <<<"$*" | sed 's/^-//')
+  mkdir -p "$CACHE/conda"
+  (
+    flock 9
+    [[ ! -e $prefix/complete ]] || exit 0
+    have micromamba || fail "install micromamba, to fetch from conda-forge: $*"
+    rm -rf "$prefix"
+    micromamba create --quiet --yes --prefix "$prefix" --override-channels -c conda-forge "$@" >&2 &&
+      touch "$prefix/complete"
+  ) 9>"$CACHE/conda/lock" && echo "$prefix"
+}
+
 # uv does not read pip's settings, so a mirror named there is passed on.
 share_pips_index() {
   local index

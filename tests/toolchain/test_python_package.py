@@ -9,7 +9,7 @@ import zipfile
 from pathlib import Path
 
 import pytest
-from commands import run
+from commands import ROOT, attempt, run
 
 UV = Path(sys.executable).with_name("uv")
 # As in the Makefile's trees, so that ccache has every object already.
@@ -17,20 +17,9 @@ BUILD = {"SKBUILD_BUILD_DIR": "build/pip", "CUDAARCHS": "90", "CXX": os.environ.
 
 
 @pytest.fixture(scope="module")
-def dist(sources, tmp_path_factory):
+def dist(tmp_path_factory):
     folder = tmp_path_factory.mktemp("dist")
-    run(
-        UV,
-        "build",
-        "--sdist",
-        "--wheel",
-        "--python",
-        sys.executable,
-        "-o",
-        folder,
-        sources,
-        **BUILD,
-    )
+    run(ROOT / "scripts/wheel", folder, **BUILD)
     return folder
 
 
@@ -64,6 +53,14 @@ def test_the_wheel_holds_the_package_and_its_types_and_nothing_else(dist):
     assert {"wkvlab/py.typed", "wkvlab/_core.pyi"} <= set(names)
     folders = {name.partition("-")[0].partition("/")[0] for name in names}
     assert folders == {"wkvlab", "_wkvlab_command"}
+
+
+def test_auditwheel_finds_the_wheel_true_to_its_manylinux_tag(dist):
+    wheel = next(dist.glob("*.whl"))
+    report = attempt(UV.with_name("auditwheel"), "show", wheel).text
+    tag = re.search(r'consistent with the following platform tag: "(manylinux_\w+)"', report)
+    assert tag, report
+    assert tag[1] in wheel.name
 
 
 def test_the_wheel_runs_from_a_read_only_folder_with_no_tools_or_driver(dist, tmp_path):

@@ -116,7 +116,12 @@ def test_an_empty_argument_is_refused(arguments, capsys):
     [
         ("<&- >&- 2>&-", 0, ""),
         ("--prompt-file - <&-", 1, "standard input is closed"),
-        (">/dev/full", 1, "No space left on device"),
+        pytest.param(
+            ">/dev/full",
+            1,
+            "No space left on device",
+            marks=pytest.mark.skipif(sys.platform != "linux", reason="needs /dev/full"),
+        ),
     ],
 )
 def test_standard_streams_that_are_closed_or_full(redirection, status, message, folder):

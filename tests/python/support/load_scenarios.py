@@ -183,7 +183,7 @@ def fork_with_the_pool_started():
 
     def child(pair):
         verify([pair])
-        if pair[0].op in THREADED_SIZES:
+        if pair[0].op in THREADED_SIZES and sys.platform == "linux":
             assert len(os.listdir("/proc/self/task")) > 1, f"{pair[0]} started no threads"
 
     for pair in known:
