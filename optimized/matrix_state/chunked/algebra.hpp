@@ -27,7 +27,10 @@ struct Keys {
   Band r, k, a, b, u;
 
   WKVLAB_DEVICE Band& operator[](Key key) {
-    return key == Key::r ? r : key == Key::k ? k : key == Key::a ? a : b;
+    if (key == Key::r) return r;
+    if (key == Key::k) return k;
+    if (key == Key::a) return a;
+    return b;
   }
 };
 

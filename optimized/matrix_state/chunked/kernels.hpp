@@ -6,6 +6,7 @@
 #include "optimized/matrix_state/chunked/sweep/sweep.hpp"
 
 #if defined(WKVLAB_NVIDIA)
+#include "optimized/matrix_state/chunked/fused/choice.hpp"
 #include "optimized/matrix_state/chunked/staged/kernels.hpp"
 #endif
 
@@ -19,6 +20,7 @@ void KernelsOf<Op>::sweep(Context& context, const Sweep& sweep) const {
   }
 #if defined(WKVLAB_NVIDIA)
   if constexpr (std::is_same_v<Op, PlainArrays<typename Op::Algebra>>) {
+    if (fused::try_sweep(problem_, context, op, sweep)) return;
     if (staged::try_sweep(problem_, context, op, sweep)) return;
   }
 #endif
@@ -49,6 +51,16 @@ void KernelsOf<Op>::key_gradients(Context& context, const KeyGradients& pass) co
                                                   problem_.block_threads(), pass, op_);
   };
   problem_.is_precise() ? launch_as(float{}) : launch_as(Bfloat16{});
+}
+
+template <class Op>
+bool KernelsOf<Op>::try_backward([[maybe_unused]] Context& context,
+                                 [[maybe_unused]] const Sweep& sweep) const {
+#if defined(WKVLAB_NVIDIA)
+  if constexpr (std::is_same_v<Op, PlainArrays<typename Op::Algebra>>)
+    return fused::try_backward(problem_, context, op_, sweep);
+#endif
+  return false;
 }
 
 }  // namespace wkvlab::WKVLAB_TARGET::chunked

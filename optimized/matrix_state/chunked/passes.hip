@@ -101,9 +101,13 @@ void run_pass(const Problem& problem, Context& context, const Kernels& kernels, 
               .columns = problem.V};
   plan(problem, context, kernels, sweep);
   if (!reversed) return kernels.sweep(context, sweep);
-  sweep.trail = take_trail(problem, kernels, context.workspace);
+  // It is taken either way, since the arrays' layout decides whether it is needed.
+  const Trail backward = take_trail(problem, kernels, context.workspace);
+  sweep.trail = forward;
+  if (kernels.try_backward(context, sweep)) return;
+  sweep.trail = backward;
   kernels.sweep(context, sweep);
-  kernels.key_gradients(context, {problem, forward, sweep.trail});
+  kernels.key_gradients(context, {problem, forward, backward});
 }
 
 std::string refusal(const Call& call) {

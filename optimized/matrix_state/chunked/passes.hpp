@@ -31,6 +31,9 @@ class Kernels {
   virtual bool has_rank_one_term() const = 0;
   virtual void sweep(Context& context, const Sweep& sweep) const = 0;
   virtual void key_gradients(Context& context, const KeyGradients& pass) const = 0;
+  /// Does the work of a reversed sweep and the key gradients in one launch, or returns false.
+  /// `sweep` has the forward pass's trail.
+  virtual bool try_backward(Context& /*context*/, const Sweep& /*sweep*/) const { return false; }
 };
 
 /// Defined in kernels.hpp.
@@ -41,6 +44,7 @@ class KernelsOf final : public Kernels {
   bool has_rank_one_term() const override { return Op::Algebra::kRankOne; }
   void sweep(Context& context, const Sweep& sweep) const override;
   void key_gradients(Context& context, const KeyGradients& pass) const override;
+  bool try_backward(Context& context, const Sweep& sweep) const override;
 
  private:
   const Problem& problem_;

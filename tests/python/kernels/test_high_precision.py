@@ -65,17 +65,17 @@ def test_a_trained_model_on_a_run_of_one_token(shared_data, token, kernel):
 
 
 @each_rung
-@pytest.mark.parametrize("op", ["wkv6", "wkv7"])
+@pytest.mark.parametrize(("op", "decay"), [("wkv6", "log"), ("wkv7", "log"), ("wkv7", "sigmoid")])
 @pytest.mark.parametrize("bad", [np.nan, np.inf])
-def test_what_is_not_finite_reaches_only_later_outputs(op, kernel, bad):
+def test_what_is_not_finite_reaches_only_later_outputs(op, decay, kernel, bad):
     subject = Subject(op, kernel, "bfloat16")
     names = subject.per_step
-    inputs = subject.inputs(B=len(names), T=34, H=1, K=32)
+    inputs = subject.inputs(B=len(names), T=34, H=1, K=32, decay=decay)
     for row, name in enumerate(names):
         inputs[name][row, 29, 0, 5] = bad
-    got, _ = subject.forward(inputs, precision="high")
+    got, _ = subject.forward(inputs, decay=decay, precision="high")
     with np.errstate(all="ignore"):
-        expected, _ = Subject(op, "reference", "bfloat16").forward(inputs)
+        expected, _ = Subject(op, "reference", "bfloat16").forward(inputs, decay=decay)
     subject.assert_close({"y": got[:, :29]}, {"y": expected[:, :29]})
     finite = [np.isfinite(y[:, 30:].astype(np.float32)) for y in (got, expected)]
     np.testing.assert_array_equal(*finite)

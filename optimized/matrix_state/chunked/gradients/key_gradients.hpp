@@ -151,12 +151,15 @@ class GradientBlock {
   template <bool kBack>
   WKVLAB_DEVICE void park(Half& half) const {
     if constexpr (kParks) {
+      const auto nth_tile = [&](int n) -> Tile& {
+        if (n < 2 * N) return half.keys[n];
+        if (n == 2 * N) return half.decay;
+        return half.u;
+      };
       WKVLAB_UNROLL
       for (int i = 0; i < kParked; ++i) {
         constexpr int kEach = arch::kElements / 4;
-        Tile& tile = i / kEach < 2 * N    ? half.keys[i / kEach]
-                     : i / kEach == 2 * N ? half.decay
-                                          : half.u;
+        Tile& tile = nth_tile(i / kEach);
         Pack<float, 4>& place = shared_.parked[i][pinned_thread()];
         Pack<float, 4> words = kBack ? place : Pack<float, 4>{};
         WKVLAB_UNROLL

@@ -209,8 +209,10 @@ struct Chunk {
       const Eight wide = gather(element(array, t, first), array.bytes[3], array.dtype,
                                 is_active(t) ? array.channels - first : 0);
       WKVLAB_UNROLL
-      for (int i = 0; i < 8; ++i)
-        (i < 4 ? x.first : x.second)[g].at[i % 4] = bits_as<std::uint32_t>(wide.at[i]);
+      for (int i = 0; i < 4; ++i) {
+        x.first[g].at[i] = bits_as<std::uint32_t>(wide.at[i]);
+        x.second[g].at[i] = bits_as<std::uint32_t>(wide.at[i + 4]);
+      }
     });
     return x;
   }
@@ -225,9 +227,10 @@ struct Chunk {
     if (array.is_packed_as(DType::float16)) return widen_as<Float16>(x.first);
     Band wide;
     WKVLAB_UNROLL
-    for (int i = 0; i < 8 * band::kGroups; ++i)
-      wide.in_group(i / 8, i % 8) =
-          bits_as<float>((i % 8 < 4 ? x.first : x.second)[i / 8].at[i % 4]);
+    for (int i = 0; i < 4 * band::kGroups; ++i) {
+      wide.in_group(i / 4, i % 4) = bits_as<float>(x.first[i / 4].at[i % 4]);
+      wide.in_group(i / 4, i % 4 + 4) = bits_as<float>(x.second[i / 4].at[i % 4]);
+    }
     return wide;
   }
 

@@ -47,9 +47,8 @@ class BandPreparation {
     const Decay form = source_.heads.decay;
     const bool is_mild = first.is_mild(form, decay, kFirst) && last.is_mild(form, decay, kEnd - 1);
     if (is_mild) {
-      WKVLAB_UNROLL
-      for (int half = kFirst; half < kEnd; ++half)
-        with_one_anchor(half == kFirst ? first : last, half);
+      with_one_anchor(first, kFirst);
+      if constexpr (kEnd - kFirst == 2) with_one_anchor(last, 1);
     }
     if (anew(!is_mild)) {
       WKVLAB_UNROLL
@@ -133,7 +132,8 @@ class BandPreparation {
     put_decay(half, from_start * decays.own);
     for_each_key<Algebra>([&](Key key) {
       if (reads_after<Algebra>(key)) x[key] = x[key] * decays.own;
-      put_(key, half, round_to<T>((x[key] * (is_reader(key) ? from_start : to_end)).at));
+      const Tile decayed = is_reader(key) ? x[key] * from_start : x[key] * to_end;
+      put_(key, half, round_to<T>(decayed.at));
     });
     if constexpr (kScores) {
       WKVLAB_NO_UNROLL

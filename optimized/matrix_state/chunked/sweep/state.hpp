@@ -232,7 +232,7 @@ class WaveState {
     }
   }
 
- private:
+ protected:
   static constexpr int kRun = arch::kRun < 4 ? arch::kRun : 4;
   Tile tiles_[kKeyTiles][kSlabs] = {};
 };

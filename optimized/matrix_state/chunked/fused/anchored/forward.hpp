@@ -1,0 +1,78 @@
+// The sweep's work on its slots, for an op with the rank-one term.
+#pragma once
+
+#include "optimized/matrix_state/chunked/fused/anchored/prepare.hpp"
+
+namespace wkvlab::WKVLAB_TARGET::chunked::fused {
+
+template <class Algebra, class T, int K, int kSlabs>
+class AnchoredChunks {
+  using Mover = Traffic<Algebra, T, K, kSlabs>;
+
+ public:
+  static constexpr bool kDecaysApart = true;
+
+  /// Four blocks with heads of 64 fill Hopper's shared memory to the byte.
+  struct Slot {
+    Table<T, K> keys[kKeys];
+    Table<T, K> values;  ///< The outputs take their place.
+    union {
+      DecayTable<K> w;
+      Scored<T, K> scored;
+    };
+  };
+
+  WKVLAB_DEVICE AnchoredChunks(const Mover& traffic, Slot* slots)
+      : traffic_(traffic), slots_(slots), feedback_(traffic.walk.feedback(0)) {
+    stride_ = static_cast<int>(traffic.sweep.heads.H) * feedback_.count;
+    if (traffic.sweep.trail.feedback == nullptr) feedback_.count = 0;
+    WKVLAB_UNROLL
+    for (int slab = 0; slab < kSlabs; ++slab)
+      w_offset_[slab] = traffic.per_channel(traffic.op.w_offset, slab);
+  }
+
+  /// Other waves are still reading w, so lane c of each four keeps the whole decay for now.
+  WKVLAB_DEVICE void decay_keys(const Extent& extent, int c) {
+    WKVLAB_UNROLL
+    for (int slab = 0; slab < kSlabs; ++slab) {
+      const PerStep whole =
+          decay_in_place(traffic_, slots_[c], extent.steps(c).active, w_offset_[slab], slab);
+      whole_[slab] = each([&](float x, float kept) { return lane_index() % 4 == c ? x : kept; },
+                          whole, whole_[slab]);
+    }
+  }
+
+  WKVLAB_DEVICE void score(const Extent& extent) const {
+    WKVLAB_UNROLL
+    for (int i = 0; i < 2 * kSlabs; ++i) {
+      slots_[lane_index() % 4].scored.decay[traffic_.own_channel(i % 2, i / 2)] =
+          whole_[i / 2].at[i % 2];
+    }
+    static_assert(Mover::kTeamWaves == kSegmentChunks);
+    Slot& slot = slots_[traffic_.walk.wave];
+    if (extent.has(traffic_.walk.wave)) score_chunk<Algebra>(slot.keys, slot.scored);
+  }
+
+  /// For each chunk in turn.
+  WKVLAB_DEVICE Sums<kSlabs> forward(Slot& slot, auto& S, const Values<T, kSlabs>& V) {
+    const auto keep = [&](int slab, const RoundedTile<T>& z) {
+      feedback_.put(traffic_.walk.wave_column() / kTile + slab, z);
+    };
+    Tables<T, K> tables(slot);
+    S.cross(tables.decay);
+    const Sums<kSlabs> Y =
+        Algebra::forward(ChunkScores<Algebra, T, Tables<T, K>, decltype(keep)>{tables, keep}, S, V);
+    feedback_.offset += stride_;
+    return Y;
+  }
+
+ private:
+  const Mover traffic_;
+  Slot* const slots_;
+  Feedback<T> feedback_;
+  int stride_;
+  PerStep w_offset_[kSlabs];
+  PerStep whole_[kSlabs] = {};
+};
+
+}  // namespace wkvlab::WKVLAB_TARGET::chunked::fused

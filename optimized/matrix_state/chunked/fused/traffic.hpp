@@ -1,0 +1,253 @@
+// How a fused kernel walks its segments, and moves their chunks between device memory and their
+// slots in shared memory.
+#pragma once
+
+#include "optimized/matrix_state/chunked/fused/table.hpp"
+#include "optimized/matrix_state/chunked/plain_arrays.hpp"
+#include "optimized/matrix_state/chunked/sweep/walk.hpp"
+
+namespace wkvlab::WKVLAB_TARGET::chunked::fused {
+
+/// The steps of a chunk.
+struct ChunkSteps {
+  int chunk;        ///< Counted from the start of the span.
+  int count;        ///< It may be below 0 or above 16.
+  unsigned active;  ///< Bit t is set if step t exists and is not masked.
+
+  WKVLAB_DEVICE bool has(int t) const { return t < count; }
+  WKVLAB_DEVICE bool is_active(int t) const { return (active >> t & 1U) != 0; }
+};
+
+/// The same of a segment.
+struct Extent {
+  int first_chunk = 0, count = 0;
+  std::uint64_t active = 0;
+
+  WKVLAB_DEVICE bool has(int c) const { return c * kTile < count; }
+  WKVLAB_DEVICE ChunkSteps steps(int c) const {
+    return {first_chunk + c, count - c * kTile,
+            static_cast<unsigned>(active >> c * kTile) & 0xffff};
+  }
+};
+
+/// A team's wave has kSlabs tiles of channels when it works on keys, and as many of values
+/// otherwise. The first team of a block moves the data.
+template <class Algebra, class T, int K, int kSlabs>
+class Traffic {
+ public:
+  static constexpr int kTeamWaves = K / kTile / kSlabs;
+  static constexpr int kTeamThreads = kTeamWaves * kWaveSize;
+
+  WKVLAB_DEVICE Traffic(const Sweep& sweep, const PlainArrays<Algebra>& op)
+      : sweep(sweep),
+        op(op),
+        walk(sweep),
+        format{op.v.dtype},
+        origin_(static_cast<unsigned>(walk.span.sequence.begin + walk.span.first)),
+        padding_(static_cast<int>(-walk.span.steps & (kTile - 1))) {}
+
+  WKVLAB_DEVICE int own_tile(int slab = 0) const {
+    return (walk.wave & (kTeamWaves - 1)) * kSlabs + slab;
+  }
+
+  /// The lane's channel in row i of its two.
+  WKVLAB_DEVICE int own_channel(int i, int slab = 0) const {
+    return own_tile(slab) * kTile + arch::row(2 * i);
+  }
+
+  WKVLAB_DEVICE PerStep per_channel(const Array& weights, int slab = 0) const {
+    return {{op.element(weights, walk.head, own_channel(0, slab)),
+             op.element(weights, walk.head, own_channel(1, slab))}};
+  }
+
+  /// The segment that starts with a chunk. Outside the span it is empty.
+  WKVLAB_DEVICE Extent extent_from(int first_chunk) const {
+    constexpr int kMost = Segments::kCheckpointSteps;
+    const int rest = walk.chunks - first_chunk;
+    if (first_chunk < 0 || rest <= 0) return {first_chunk};
+    const int count = rest > kSegmentChunks ? kMost : rest * kTile - padding_;
+    const Sequences& all = sweep.heads.sequences;
+    if (!all.mask) return {first_chunk, count, ~std::uint64_t{0} >> (kMost - count)};
+    const auto is_active = [&](int t) {
+      return t < count && all.is_active(walk.span.sequence, walk.first_step(first_chunk) + t);
+    };
+    const bool early = is_active(lane_index());
+    const bool late = is_active(lane_index() + kWaveSize);
+    return {first_chunk, count, ballot(early) | ballot(late) << kWaveSize};
+  }
+
+  /// For what is written in terms of a Chunk.
+  WKVLAB_DEVICE Chunk<T> chunk_of(const ChunkSteps& steps) const {
+    const Sequence& sequence = walk.span.sequence;
+    const Index first = walk.first_step(steps.chunk);
+    return {.batch = static_cast<unsigned>(sequence.batch),
+            .step = sequence.begin + first,
+            .head = static_cast<unsigned>(walk.head),
+            .slot = walk.first_slot + static_cast<Index>(static_cast<std::uint64_t>(first) / kTile),
+            .exists = steps.count >= kTile ? 0xffff : (1U << steps.count) - 1,
+            .active = steps.active};
+  }
+
+  /// The keys and w, into a slot's tables of those names.
+  WKVLAB_DEVICE void fetch_keys(auto& slot, const ChunkSteps& steps) const {
+    // Only r can be absent, in a sweep that has no outputs.
+    for_each_key<Algebra>([&](Key key) {
+      fetch(slot.keys[key], op.key[key], steps, 0, key == Key::r ? op.key[key].channels : keys());
+    });
+    if (!has_wide_w()) return fetch(slot.w.narrow, op.decay, steps, 0, keys());
+    for_own_packs<K / 4>([&](int t, int i) {
+      start_copy(&slot.w.wide_at(t, 4 * i), pack(op.decay, steps, t, i),
+                 steps.is_active(t) & (4 * i < keys()));
+    });
+  }
+
+  /// The gradients that have taken their place.
+  WKVLAB_DEVICE void flush_keys(auto& slot, const ChunkSteps& steps) const {
+    for_each_key<Algebra>(
+        [&](Key key) { flush(slot.keys[key], op.gradient[key], steps, 0, keys()); });
+    if (!has_wide_w()) return flush(slot.w.narrow, op.dw, steps, 0, keys());
+    for_own_packs<K / 4>([&](int t, int i) {
+      store_words_if(steps.has(t) & (4 * i < keys()), pack(op.dw, steps, t, i),
+                     reinterpret_cast<Words&>(slot.w.wide_at(t, 4 * i)), steps.is_active(t));
+    });
+  }
+
+  WKVLAB_DEVICE void fetch_v(Table<T, K>& table, const ChunkSteps& steps,
+                             int first_column = 0) const {
+    fetch(table, op.v, steps, first_column, op.v.channels);
+  }
+
+  /// y or dv.
+  template <class U>
+  WKVLAB_DEVICE void flush_values(Table<U, K>& table, const Array& array, const ChunkSteps& steps,
+                                  int first_column = 0) const {
+    flush(table, array, steps, first_column, op.v.channels);
+  }
+
+  /// It may be of any dtype and layout.
+  WKVLAB_DEVICE void fetch_dy(Table<T, K>& table, const ChunkSteps& steps) const {
+    const Array& dy = op.y;
+    if (__builtin_expect(dy.is_packed_as(format.dtype), 1))
+      return fetch(table, dy, steps, 0, op.v.channels);
+    for_own_packs([&](int t, int i) {
+      const int count = steps.is_active(t) ? dy.channels - 8 * i : 0;
+      Eight x;
+      if (dy.is_packed_as(DType::float32)) {
+        const char* from = pack(dy, steps, t, 2 * i);
+        const Words halves[] = {load_words_if(count > 0, from),
+                                load_words_if(count > 0, from + 16)};
+        x = bits_as<Eight>(halves);
+      } else {
+        char* row = chunk_of({steps.chunk, kTile, 0}).row(dy, t);
+        x = gather(row + dy.bytes[3] * 8 * i, dy.bytes[3], dy.dtype, count);
+      }
+      const auto rounded = round_to<T>(x.at);
+      WKVLAB_UNROLL
+      for (int p = 0; p < kPieces<T>; ++p) table.pack(p, t, i) = rounded.piece[p];
+    });
+  }
+
+  /// Makes two pieces of what this thread has copied from v or dy, once that is complete.
+  WKVLAB_DEVICE void split_values(Table<T, K>& table, const Array& array) const {
+    if constexpr (kPieces<T> == 2) {
+      if (!array.is_packed_as(format.dtype)) return;
+      for_own_packs([&](int t, int i) {
+        Pieces<T, 8> pieces{};
+        if (format.is_float16()) {
+          pieces = round_to<T>(widen_words<Float16>(table.pack(0, t, i)).at);
+          table.pack(0, t, i) = pieces.piece[0];
+        }
+        table.pack(1, t, i) = pieces.piece[1];
+      });
+    }
+  }
+
+  // The wave's own tiles, between a slot and its registers. Each has a row for each channel.
+
+  template <class Element, class U>
+  WKVLAB_DEVICE Tile read(Table<U, K>& table, int slab = 0) const {
+    return widen_words<Element>(
+        table.template load<Side::left, true, Bfloat16>(own_tile(slab)).piece[0]);
+  }
+
+  template <class Element, class U>
+  WKVLAB_DEVICE void write(Table<U, K>& table, const Tile& x, int slab = 0) const {
+    table.template store<true, Element>(own_tile(slab), round_to<Element>(x.at));
+  }
+
+  template <class Element>
+  WKVLAB_DEVICE Tile read_w(DecayTable<K>& table, int slab = 0) const {
+    if (!has_wide_w()) return read<Element>(table.narrow, slab);
+    Tile w;
+    w.for_each(
+        [&](float& x, int row, int t) { x = table.wide_at(t, own_tile(slab) * kTile + row); });
+    return w;
+  }
+
+  template <class Element>
+  WKVLAB_DEVICE void write_dw(DecayTable<K>& table, Tile dw) const {
+    if (!has_wide_w()) return write<Element>(table.narrow, dw);
+    dw.for_each([&](float x, int row, int t) { table.wide_at(t, own_tile() * kTile + row) = x; });
+  }
+
+  /// Here the rows are the wave's values.
+  template <class U>
+  WKVLAB_DEVICE void write_values(Table<U, K>& table, const Sums<kSlabs>& sums) const {
+    format.visit([&]<class Element>(Element) {
+      WKVLAB_UNROLL
+      for (int slab = 0; slab < kSlabs; ++slab) write<Element>(table, sums.at[slab], slab);
+    });
+  }
+
+  const Sweep& sweep;
+  const PlainArrays<Algebra>& op;
+  const Walk<T, K, kSegmentChunks, kSlabs> walk;
+  const Format<T> format;
+
+ private:
+  WKVLAB_DEVICE int keys() const { return op.decay.channels; }
+  WKVLAB_DEVICE bool has_wide_w() const { return op.decay.dtype == DType::float32; }
+
+  /// As Chunk::pack.
+  WKVLAB_DEVICE char* pack(const Array& array, const ChunkSteps& steps, int t, unsigned i) const {
+    const unsigned offset =
+        static_cast<unsigned>(walk.span.sequence.batch) * array.packs[0] +
+        static_cast<unsigned>(walk.head) * array.packs[2] + i +
+        (origin_ + static_cast<unsigned>(steps.chunk) * kTile + t) * array.packs[1];
+    return array.data + Index{static_cast<int>(offset)} * Array::kPackBytes;
+  }
+
+  /// Calls visit(step, pack) for this thread's share of a table with kPacks in each row. A thread
+  /// has the same share on the way in and out, so it can refill what it has just emptied.
+  template <unsigned kPacks = K / 8, class Visit>
+  static WKVLAB_DEVICE void for_own_packs(Visit visit) {
+    const unsigned thread = thread_index();
+    WKVLAB_UNROLL
+    for (int top = 0; top < kTile; top += kTeamThreads / kPacks)
+      visit(top + static_cast<int>(thread / kPacks), static_cast<int>(thread % kPacks));
+  }
+
+  template <class U>
+  WKVLAB_DEVICE void fetch(Table<U, K>& table, const Array& array, const ChunkSteps& steps,
+                           int first_column, int columns) const {
+    for_own_packs([&](int t, int i) {
+      start_copy(&table.pack(0, t, i), pack(array, steps, t, first_column / 8U + i),
+                 steps.is_active(t) & (first_column + 8 * i < columns));
+    });
+  }
+
+  template <class U>
+  WKVLAB_DEVICE void flush(Table<U, K>& table, const Array& array, const ChunkSteps& steps,
+                           int first_column, int columns) const {
+    for_own_packs([&](int t, int i) {
+      store_words_if(steps.has(t) & (first_column + 8 * i < columns),
+                     pack(array, steps, t, first_column / 8U + i), table.pack(0, t, i),
+                     steps.is_active(t));
+    });
+  }
+
+  const unsigned origin_;  ///< The span's first step, modulo 2³².
+  const int padding_;      ///< The steps that its last chunk lacks.
+};
+
+}  // namespace wkvlab::WKVLAB_TARGET::chunked::fused

@@ -1,0 +1,15 @@
+// The chunked and split rungs' fastest kernels on NVIDIA. They are compiled
+// apart from chunked.hip only so that the two can be built side by side.
+
+#include "optimized/wkv6/chunked.hpp"
+
+#if defined(WKVLAB_NVIDIA)
+#include "optimized/matrix_state/chunked/fused/kernels.hpp"
+
+namespace wkvlab::WKVLAB_TARGET::chunked::fused {
+
+template bool try_sweep(const Problem&, const Context&, const PlainArrays<Wkv6>&, const Sweep&);
+template bool try_backward(const Problem&, const Context&, const PlainArrays<Wkv6>&, const Sweep&);
+
+}  // namespace wkvlab::WKVLAB_TARGET::chunked::fused
+#endif

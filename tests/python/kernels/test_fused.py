@@ -1,0 +1,82 @@
+"""On NVIDIA, the chunked and split rungs have kernels that take a segment of 64 steps at a time and
+do the whole backward pass in one launch. wkv7 gets them for the sigmoid form of decay, which the
+other suites seldom use, and wkv6 for the other forms."""
+
+import numpy as np
+import pytest
+from harness import Subject, assert_same_bits, marks_of
+
+from wkvlab import emulator
+
+DECAY = {"wkv6": "raw", "wkv7": "sigmoid"}
+
+
+def subjects(*rungs):
+    return pytest.mark.parametrize(
+        "subject",
+        [
+            pytest.param(
+                Subject(op, f"{place}.{rung}", dtype),
+                marks=marks_of(f"{place}.{rung}", op),
+                id=f"{op}-{place}.{rung}-{dtype}",
+            )
+            for op, dtype in [("wkv6", "bfloat16"), ("wkv7", "bfloat16"), ("wkv7", "float16")]
+            for place in ("gpu", "emulated")
+            for rung in rungs
+        ],
+    )
+
+
+def inputs_of(subject, **sizes):
+    return subject.inputs(**{"B": 1, "H": 1} | sizes, decay=DECAY[subject.op])
+
+
+@subjects("chunked", "split")
+@pytest.mark.parametrize(("K", "V"), [(64, 64), (40, 32), (72, 104)])
+def test_packed_masked_and_pooled(subject, K, V):
+    """The lengths end in each chunk of a segment, and one spans three segments."""
+    ends = np.cumsum([0, 5, 0, 131, 20, 40] if K <= 64 else [0, 5, 0, 70, 1, 1])
+    inputs = inputs_of(subject, T=ends[-1], K=K, V=V, S=3)
+    mask = np.random.default_rng(2).random((1, ends[-1])) < 0.8
+    mask[0, 37:55] = False
+    for name in subject.per_step:
+        inputs[name][~mask] = np.nan
+    got = subject.assert_accurate(
+        inputs,
+        decay=DECAY[subject.op],
+        cu_seqlens=ends,
+        state_map=[2, 0, 2, 1, 0],
+        mask=mask,
+        scale=-0.3,
+    )
+    for name in ("y", *(f"d{name}" for name in subject.per_step)):
+        assert not got[name][~mask].astype(np.float32).any(), name
+
+
+@subjects("chunked")
+@pytest.mark.parametrize("out_dtype", ["bfloat16", "float16", "float32"])
+def test_a_float32_w_views_and_any_out_dtype(subject, out_dtype):
+    inputs = inputs_of(subject, B=2, T=67, H=2, K=32)
+    inputs["w"] = inputs["w"].astype(np.float32) * 1.001
+    inputs["k"], inputs["v"] = np.moveaxis(np.stack([inputs["k"], inputs["v"]], 2), 2, 0)
+    subject.assert_accurate(inputs, decay=DECAY[subject.op], out_dtype=out_dtype)
+
+
+@subjects("chunked")
+def test_the_gradient_of_a_sum_is_one_number_spread_out(subject):
+    inputs = inputs_of(subject, T=70, K=32)
+    dy, dstate = subject.cotangents(inputs, decay=DECAY[subject.op])
+    spread = np.broadcast_to(dy[0, 0, 0, 0], dy.shape)
+    assert_same_bits(
+        subject.results(inputs, [spread, dstate], decay=DECAY[subject.op]),
+        subject.results(inputs, [spread.copy(), dstate], decay=DECAY[subject.op]),
+    )
+
+
+@pytest.mark.parametrize(("dtype", "K"), [("float16", 32), ("bfloat16", 72)])
+@pytest.mark.parametrize("kibibytes", [99, 163])
+def test_a_card_with_less_shared_memory_takes_other_kernels(dtype, K, kibibytes):
+    """With 163 KiB, the forward pass is fused and the backward pass is not."""
+    subject = Subject("wkv7", "emulated.chunked", dtype)
+    with emulator.using(card=emulator.Card(shared_bytes=kibibytes * 1024)):
+        subject.assert_accurate(inputs_of(subject, T=70, K=K), decay="sigmoid")
