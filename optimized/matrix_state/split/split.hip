@@ -12,107 +12,11 @@
 #include <algorithm>
 #include <cmath>
 
-#include "optimized/gpu/bounds.hpp"
 #include "optimized/matrix_state/chunked/passes.hpp"
+#include "optimized/matrix_state/split/compose.hpp"
 
 namespace wkvlab::WKVLAB_TARGET::chunked {
 namespace {
-
-struct Composition {
-  Heads heads;
-  Segments spans;
-  bool reversed, is_diagonal;
-  View M;               ///< [spans,H,K,K], or [spans,H,K] if diagonal.
-  View E, starts;       ///< [spans,H,K,V]
-  View initial, final;  ///< Of whole sequences.
-};
-
-constexpr int kThreads = 256;
-constexpr int kColumns = 4;  ///< Of the state, for each block: its columns are independent.
-
-struct States {
-  Pack<float, kColumns> rows[2][kLargestHead];
-};
-
-/// One element of M S. The lanes of a row of the state each take every fourth column of M, for all
-/// of the block's columns, and then exchange their sums.
-WKVLAB_DEVICE float row_times_state(const float* row, Index stride,
-                                    const Pack<float, kColumns>* state, int K) {
-  constexpr int kInFlight = 16;
-  const int local = thread_index() % kColumns;
-  float sums[kColumns] = {};
-  for (int first = local; first < K; first += kInFlight * kColumns) {
-    float factors[kInFlight];  // loaded without a branch, which would make each wait for the last
-    WKVLAB_UNROLL
-    for (int n = 0; n < kInFlight; ++n)
-      factors[n] = row[std::min(first + n * kColumns, K - 1) * stride];
-    WKVLAB_UNROLL
-    for (int n = 0; n < kInFlight; ++n) {
-      const int key = first + n * kColumns;
-      const Pack<float, kColumns> x = state[std::min(key, K - 1)];
-      WKVLAB_UNROLL
-      for (int j = 0; j < kColumns; ++j) sums[j] += key < K ? factors[n] * x.at[j] : 0;
-    }
-  }
-  float mine = 0;
-  WKVLAB_UNROLL
-  for (int j = 0; j < kColumns; ++j) {
-    const float sum = sum_over_lanes(sums[j], kColumns);
-    if (j == local) mine = sum;
-  }
-  return mine;
-}
-
-__global__ void __launch_bounds__(kThreads) compose_spans(WKVLAB_BY_VALUE const Composition job) {
-  auto& states = block_shared<States>();
-  const Heads& n = job.heads;
-  const auto K = static_cast<int>(n.K);
-  const Index groups = ceil_div(n.V, kColumns);
-  const int local = thread_index() % kColumns;
-  const Index column = blockIdx.x % groups * kColumns + local;
-  const Index head = blockIdx.x / groups % n.H;
-  const Sequence sequence = n.sequences.at(blockIdx.x / groups / n.H);
-  const auto for_own_keys = [&](auto visit) {
-    if (column >= n.V) return;
-    for (int key = thread_index() / kColumns; key < K; key += kThreads / kColumns) visit(key);
-  };
-
-  for_own_keys([&](int key) {
-    const Index row = job.reversed ? sequence.index : sequence.initial_row;
-    float& x = states.rows[0][key].at[local];
-    if (sequence.poisoned && !job.reversed) {
-      x = kNaN<float>;
-    } else {
-      x = job.initial ? load<float>(job.initial, job.initial.offset(row, head, key, column)) : 0;
-    }
-  });
-
-  const Index count = ceil_div(sequence.length, job.spans.length);
-  for (Index i = 0; i < count; ++i) {
-    const Index span =
-        job.spans.first_slot(n.sequences, sequence) + (job.reversed ? count - 1 - i : i);
-    const auto& before = states.rows[i % 2];
-    __syncthreads();
-    for (int first = 0; first < K; first += kThreads / kColumns) {
-      const int key = first + thread_index() / kColumns;
-      const bool exists = key < K && column < n.V;
-      const float* m = job.M.as<float>() + job.M.offset(span, head, std::min(key, K - 1));
-      float sum = exists ? job.E.as<float>()[job.E.offset(span, head, key, column)] : 0;
-      if (!job.is_diagonal) sum += row_times_state(m, job.M.strides[3], before, K);
-      if (!exists) continue;
-      if (job.is_diagonal) sum += *m * before[key].at[local];
-      job.starts.as<float>()[job.starts.offset(span, head, key, column)] = before[key].at[local];
-      states.rows[(i + 1) % 2][key].at[local] = sum;
-    }
-  }
-
-  const Index row = job.reversed ? sequence.index : sequence.final_row;
-  if (!job.final || row < 0) return;
-  for_own_keys([&](int key) {
-    store(job.final, job.final.offset(row, head, key, column),
-          states.rows[count % 2][key].at[local]);
-  });
-}
 
 /// How many heads the GPU sweeps at once.
 Index capacity(const Problem& problem) {
@@ -161,7 +65,6 @@ void plan_spans(const Problem& problem, Context& context, const Kernels& kernels
   job.E = finds_both ? maps : take(context.workspace, n.V);
   job.M = maps;
   if (!is_diagonal && maps.data != nullptr) job.M.data = maps.as<float>() + n.V;
-  if (!is_diagonal && reversed) std::swap(job.M.strides[2], job.M.strides[3]);
   job.starts = take(context.workspace, n.V);
 
   kernels.sweep(context, {.heads = n,
@@ -172,8 +75,7 @@ void plan_spans(const Problem& problem, Context& context, const Kernels& kernels
                           .columns = job.E.shape[3],
                           .identity_column = finds_both ? n.V : -1,
                           .span_decays = is_diagonal && !reversed ? maps.as<float>() : nullptr});
-  launch<States>(context, compose_spans, n.sequences.S * n.H * ceil_div(n.V, kColumns), kThreads,
-                 job);
+  compose_spans(context, job);
 
   sweep.spans = job.spans;
   sweep.initial = job.starts;
