@@ -24,13 +24,14 @@ macro(wkvlab_look_for_cuda)
   wkvlab_matches(nvidia_cards "[0-9]+\\.[0-9]"
                  nvidia-smi --query-gpu=compute_cap --format=csv,noheader)
   string(REPLACE "." "" nvidia_cards "${nvidia_cards}")
-  wkvlab_matches(release "release [0-9]+" ${nvcc} --version)
+  wkvlab_matches(release "release [0-9]+\\.[0-9]+" ${nvcc} --version)
   string(REPLACE "release " "" release "${release}")
   set(cuda_problem "")
   if(NOT nvcc)
-    set(cuda_problem "nvcc was not found; install CUDA 12 or later, or set CUDA_HOME")
-  elseif(NOT release GREATER_EQUAL 12)
-    set(cuda_problem "${nvcc} is CUDA ${release}, and C++20 needs CUDA 12 or later")
+    set(cuda_problem "nvcc was not found; install CUDA 12.1 or later, or set CUDA_HOME")
+  elseif(NOT release VERSION_GREATER_EQUAL 12.1)
+    # 12.0 takes C++20, but in host code it silently turns {.a = 1, .c = 3} into {.a = 1}.
+    set(cuda_problem "${nvcc} is CUDA ${release}, and compiling C++20 correctly needs CUDA 12.1 or later")
   endif()
 endmacro()
 

@@ -16,10 +16,10 @@ class Machine:
         file.write_text(f"#!/bin/sh\n{script}\n")
         file.chmod(0o755)
 
-    def cuda(self, release=13):
+    def cuda(self, release="13.0"):
         self.program(
             "usr/local/cuda/bin/nvcc",
-            f'[ "$1" = --version ] && echo "release {release}.0," || echo sm_100 sm_75 sm_86 sm_90',
+            f'[ "$1" = --version ] && echo "release {release}," || echo sm_100 sm_75 sm_86 sm_90',
         )
 
     def nvidia_cards(self, *capabilities):
@@ -61,13 +61,20 @@ def test_no_toolkit(machine):
     assert "must be auto, cuda, hip or none, got 'rocm'" in machine.choose("rocm")
 
 
-def test_toolkits_that_are_too_old(machine):
-    machine.cuda(11)
+@pytest.mark.parametrize("release", ["12.1", "12.10"])
+def test_toolkits_that_are_new_enough(machine, release):
+    machine.cuda(release)
+    assert "back end: cuda" in machine.choose()
+
+
+@pytest.mark.parametrize("release", ["11.8", "12.0"])
+def test_toolkits_that_are_too_old(machine, release):
+    machine.cuda(release)
     machine.rocm(5)
     machine.nvidia_cards("8.6")
     said = machine.choose()
     assert "CMake Warning" in said
-    assert "is CUDA 11" in said
+    assert f"is CUDA {release}" in said
     assert "is ROCm 5" in said
     assert said.endswith("back end: none")
 
