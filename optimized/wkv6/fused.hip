@@ -8,8 +8,8 @@
 
 namespace wkvlab::WKVLAB_TARGET::chunked::fused {
 
-template bool try_sweep(const Problem&, const Context&, const PlainArrays<Wkv6>&, const Sweep&);
-template bool try_backward(const Problem&, const Context&, const PlainArrays<Wkv6>&, const Sweep&);
+template bool try_sweep(const Problem&, Context&, const PlainArrays<Wkv6>&, Sweep&);
+template bool try_backward(const Problem&, Context&, const PlainArrays<Wkv6>&, Sweep&);
 
 }  // namespace wkvlab::WKVLAB_TARGET::chunked::fused
 #endif

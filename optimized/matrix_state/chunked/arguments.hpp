@@ -18,6 +18,19 @@ struct Heads {
   Decay decay;
   float scale;  ///< Of r.
 
+  /// Where two kernels share a call, as some do on NVIDIA, each takes the heads whose mark is
+  /// `selected`.
+  int selected = 0;
+  const int* marks = nullptr;  ///< [sequences,H]
+
+  WKVLAB_DEVICE bool leaves_out([[maybe_unused]] const Sequence& sequence,
+                                [[maybe_unused]] Index head) const {
+#if defined(WKVLAB_NVIDIA)
+    if (marks != nullptr) return marks[sequence.index * H + head] != selected;
+#endif
+    return false;
+  }
+
   /// Of 32 channels.
   WKVLAB_HOST_DEVICE int key_bands() const { return static_cast<int>(K + 31) / 32; }
   WKVLAB_HOST_DEVICE int value_bands() const { return static_cast<int>(V + 31) / 32; }

@@ -13,7 +13,8 @@
 namespace wkvlab::WKVLAB_TARGET::chunked {
 
 template <class Op>
-void KernelsOf<Op>::sweep(Context& context, const Sweep& sweep) const {
+void KernelsOf<Op>::sweep(Context& context, const Sweep& whole) const {
+  Sweep sweep = whole;
   Op op = op_;
   if constexpr (requires { op.skip_outputs(true); }) {
     if (!sweep.has_outputs) op.skip_outputs(sweep.reversed);
@@ -55,7 +56,7 @@ void KernelsOf<Op>::key_gradients(Context& context, const KeyGradients& pass) co
 
 template <class Op>
 bool KernelsOf<Op>::try_backward([[maybe_unused]] Context& context,
-                                 [[maybe_unused]] const Sweep& sweep) const {
+                                 [[maybe_unused]] Sweep& sweep) const {
 #if defined(WKVLAB_NVIDIA)
   if constexpr (std::is_same_v<Op, PlainArrays<typename Op::Algebra>>)
     return fused::try_backward(problem_, context, op_, sweep);

@@ -107,7 +107,7 @@ void run_pass(const Problem& problem, Context& context, const Kernels& kernels, 
   if (kernels.try_backward(context, sweep)) return;
   sweep.trail = backward;
   kernels.sweep(context, sweep);
-  kernels.key_gradients(context, {problem, forward, backward});
+  kernels.key_gradients(context, {sweep.heads, forward, backward});
 }
 
 std::string refusal(const Call& call) {

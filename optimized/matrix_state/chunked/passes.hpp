@@ -31,9 +31,9 @@ class Kernels {
   virtual bool has_rank_one_term() const = 0;
   virtual void sweep(Context& context, const Sweep& sweep) const = 0;
   virtual void key_gradients(Context& context, const KeyGradients& pass) const = 0;
-  /// Does the work of a reversed sweep and the key gradients in one launch, or returns false.
-  /// `sweep` has the forward pass's trail.
-  virtual bool try_backward(Context& /*context*/, const Sweep& /*sweep*/) const { return false; }
+  /// Does the work of a reversed sweep and the key gradients in one launch, or returns false
+  /// with the heads that remain selected in `sweep`. That has the forward pass's trail.
+  virtual bool try_backward(Context& /*context*/, Sweep& /*sweep*/) const { return false; }
 };
 
 /// Defined in kernels.hpp.
@@ -42,9 +42,9 @@ class KernelsOf final : public Kernels {
  public:
   KernelsOf(const Problem& problem, const Op& op) : problem_(problem), op_(op) {}
   bool has_rank_one_term() const override { return Op::Algebra::kRankOne; }
-  void sweep(Context& context, const Sweep& sweep) const override;
+  void sweep(Context& context, const Sweep& whole) const override;
   void key_gradients(Context& context, const KeyGradients& pass) const override;
-  bool try_backward(Context& context, const Sweep& sweep) const override;
+  bool try_backward(Context& context, Sweep& sweep) const override;
 
  private:
   const Problem& problem_;

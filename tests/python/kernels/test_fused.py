@@ -2,9 +2,11 @@
 do the whole backward pass in one launch. wkv7 gets them for the sigmoid form of decay, which the
 other suites seldom use, and wkv6 for the other forms."""
 
+import functools
+
 import numpy as np
 import pytest
-from harness import Subject, assert_same_bits, marks_of
+from harness import Problem, Subject, assert_same_bits, marks_of
 
 from wkvlab import emulator
 
@@ -80,3 +82,43 @@ def test_a_card_with_less_shared_memory_takes_other_kernels(dtype, K, kibibytes)
     subject = Subject("wkv7", "emulated.chunked", dtype)
     with emulator.using(card=emulator.Card(shared_bytes=kibibytes * 1024)):
         subject.assert_accurate(inputs_of(subject, T=70, K=K), decay="sigmoid")
+
+
+@pytest.fixture
+def one_multiprocessor():
+    """wkv7's w is scanned for steep steps only in a call that is large for its card."""
+    with emulator.using(card=emulator.Card(multiprocessors=1)):
+        yield
+
+
+@pytest.mark.usefixtures("one_multiprocessor")
+@pytest.mark.parametrize(
+    "kernel",
+    [
+        pytest.param(name, marks=marks_of(name))
+        for name in ("gpu.chunked", "gpu.split", "emulated.chunked")
+    ],
+)
+@pytest.mark.parametrize(
+    ("decay", "dtype", "w_dtype"),
+    [
+        ("raw", "bfloat16", "bfloat16"),
+        ("log", "bfloat16", "float32"),
+        ("raw", "float16", "float16"),
+    ],
+)
+def test_heads_with_a_steep_step_are_left_to_other_kernels(kernel, decay, dtype, w_dtype):
+    """The anchored kernels would divide by zero there. The other heads must not notice."""
+    subject = Subject("wkv7", kernel, dtype)
+    T = 260 if subject.is_emulated else 40_000
+    inputs = subject.inputs(B=2, T=T, H=2, K=32, decay=decay)
+    inputs["w"] = inputs["w"].astype(w_dtype)
+    mask = np.arange(T) != np.reshape([7, 9], (2, 1))
+    forward = functools.partial(subject.forward, decay=decay, mask=mask)
+    mild, _ = forward(inputs)
+
+    inputs["w"][1, T - 2, 0, 31] = inputs["w"][0, 7, 1, 0] = 9 if decay == "raw" else -200
+    problem = Problem("wkv7", inputs, {"decay": decay, "mask": mask})
+    y = problem.assert_accurate(kernel, "cpu")["y"]
+    assert_same_bits({"0": y[0], "1": y[1, :, 1]}, {"0": mild[0], "1": mild[1, :, 1]})
+    assert (y[1, : T - 16, 0] != mild[1, : T - 16, 0]).any(), "the same kernel took both calls"

@@ -1,20 +1,24 @@
-// The kernels in this folder are the engine's fastest path: on NVIDIA, for an op with the rank-one
-// term and the sigmoid form of decay, on plain arrays in packed rows. They leave and read the same
-// trail as the others. Each function launches one and returns true, or returns false.
+// The kernels in this folder are the engine's fastest path, on NVIDIA, for plain arrays in packed
+// rows. A block holds a segment of 64 steps in shared memory, and the backward pass is one kernel.
+// They leave and read the same trail as the others.
+//
+//   anchored/   for an op with the rank-one term, where its decays are mild
+//   tree/       for one with a bonus, at any decay
 #pragma once
 
 #include "optimized/matrix_state/chunked/plain_arrays.hpp"
 
 namespace wkvlab::WKVLAB_TARGET::chunked::fused {
 
-// Defined in kernels.hpp, which an op compiles in a file of its own.
+// Each returns whether it has done all of the work. If it has done some heads, it leaves the others
+// selected in `sweep`. They are defined in kernels.hpp, which an op compiles in a file of its own.
 
 template <class Algebra>
-bool try_sweep(const Problem& problem, const Context& context, const PlainArrays<Algebra>& op,
-               const Sweep& sweep);
+bool try_sweep(const Problem& problem, Context& context, const PlainArrays<Algebra>& op,
+               Sweep& sweep);
 
 template <class Algebra>
-bool try_backward(const Problem& problem, const Context& context, const PlainArrays<Algebra>& op,
-                  const Sweep& sweep);
+bool try_backward(const Problem& problem, Context& context, const PlainArrays<Algebra>& op,
+                  Sweep& sweep);
 
 }  // namespace wkvlab::WKVLAB_TARGET::chunked::fused

@@ -3,85 +3,130 @@
 
 #include <algorithm>
 
+#include "optimized/gpu/bounds.hpp"
 #include "optimized/matrix_state/chunked/fused/anchored/backward.hpp"
 #include "optimized/matrix_state/chunked/fused/anchored/forward.hpp"
+#include "optimized/matrix_state/chunked/fused/anchored/steep_heads.hpp"
 #include "optimized/matrix_state/chunked/fused/choice.hpp"
 #include "optimized/matrix_state/chunked/fused/sweep.hpp"
 #include "optimized/matrix_state/chunked/fused/tree/backward.hpp"
 
 namespace wkvlab::WKVLAB_TARGET::chunked::fused {
 
+/// For a backward pass, `sweep` is the reversed one, but with the forward pass's trail.
+template <class Block>
+__global__ void WKVLAB_LAUNCH_BOUNDS(Block::kThreads, Block::kResident)
+    fused_kernel(WKVLAB_BY_VALUE const Sweep sweep, WKVLAB_BY_VALUE const typename Block::Op op) {
+  if constexpr (arch::kHasMatrixCores)
+    Block(sweep, op, block_shared<typename Block::Shared>()).run();
+}
+
 inline bool are_packed(const std::array<Array, 4>& arrays) {
   return std::ranges::all_of(arrays, [](const Array& array) { return array.is_packed; });
 }
 
+/// A call's way to these kernels.
 template <class Algebra>
-bool can_fuse(const Problem& problem, const PlainArrays<Algebra>& op) {
-  const int largest_head = (Algebra::kRankOne ? 128 : 64) - (problem.is_precise() ? 64 : 0);
-  return (problem.decay == Decay::sigmoid) == Algebra::kRankOne && problem.K <= largest_head &&
-         are_packed(op.key) && op.v.is_packed &&
-         (op.decay.is_packed_as(op.v.dtype) || op.decay.is_packed_as(DType::float32));
-}
+class Launcher {
+  using Op = PlainArrays<Algebra>;
 
-/// Some of these blocks need more shared memory than some cards have.
-template <class Block, class Op>
-bool launch_if_it_fits(const Problem& problem, const Context& context, void (*kernel)(Sweep, Op),
-                       Index slices, const Sweep& sweep, const Op& op) {
-  constexpr int kBytes = sizeof(typename Block::Shared);
-  if (kBytes > card(problem.call).shared_bytes) return false;
-  const Index blocks = sweep.rows() * problem.H * slices;
+ public:
+  /// It takes its workspace here, since that may not depend on the arrays' layout.
+  Launcher(const Problem& problem, Context& context, const Op& op, Sweep& sweep)
+      : problem_(problem), context_(context), op_(op), sweep_(sweep) {
+    if (needs_scan()) is_steep_ = context.workspace.take<int>(problem.sequences.S * problem.H);
+  }
+
+  bool takes_inputs() const {
+    const int largest_head = (Algebra::kRankOne ? 128 : 64) - (problem_.is_precise() ? 64 : 0);
+    const bool takes_form = needs_scan() || (problem_.decay == Decay::sigmoid) == Algebra::kRankOne;
+    return takes_form && problem_.K <= largest_head && are_packed(op_.key) && op_.v.is_packed &&
+           (op_.decay.is_packed_as(op_.v.dtype) || op_.decay.is_packed_as(DType::float32));
+  }
+
+  /// Some of these blocks need more shared memory than some cards have.
+  template <class Block>
+  bool try_launch(Index slices) const {
+    if (Index{sizeof(typename Block::Shared)} > card(problem_.call).shared_bytes) return false;
+    if constexpr (Algebra::kRankOne) {
+      if (needs_scan()) find_steep_heads(context_, problem_, op_.decay, is_steep_);
+    }
+    sweep_.heads.marks = is_steep_;
+    launch_large<Block>(sweep_.rows() * problem_.H * slices);
+    sweep_.heads.selected = 1;
+    return !needs_scan();
+  }
+
+ private:
+  /// In a small call, the scan's launches would cost more than they gain.
+  bool needs_scan() const {
+    const Index steps = problem_.sequences.B * problem_.sequences.T * problem_.H;
+    return Algebra::kRankOne && (problem_.decay == Decay::raw || problem_.decay == Decay::log) &&
+           !op_.w_offset && steps >= Index{1024} * card(problem_.call).multiprocessors;
+  }
+
+  template <class Block>
+  void launch_large(Index blocks) const {
 #if defined(WKVLAB_EMULATED)
-  launch<typename Block::Shared>(context, kernel, blocks, Block::kThreads, sweep, op);
+    launch<typename Block::Shared>(context_, fused_kernel<Block>, blocks, Block::kThreads, sweep_,
+                                   op_);
 #else
-  if (context.dry_run || blocks == 0) return true;
-  check(cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize, kBytes),
-        "reserve shared memory");
-  kernel<<<blocks, Block::kThreads, kBytes, static_cast<hipStream_t>(context.stream)>>>(sweep, op);
-  check(hipGetLastError(), "launch a kernel");
+    constexpr int kBytes = sizeof(typename Block::Shared);
+    if (context_.dry_run || blocks == 0) return;
+    check(cudaFuncSetAttribute(fused_kernel<Block>, cudaFuncAttributeMaxDynamicSharedMemorySize,
+                               kBytes),
+          "reserve shared memory");
+    const auto stream = static_cast<hipStream_t>(context_.stream);
+    fused_kernel<Block><<<blocks, Block::kThreads, kBytes, stream>>>(sweep_, op_);
+    check(hipGetLastError(), "launch a kernel");
 #endif
-  return true;
-}
+  }
+
+  const Problem& problem_;
+  const Context& context_;
+  const Op& op_;
+  Sweep& sweep_;
+  int* is_steep_ = nullptr;
+};
 
 template <class Algebra>
-bool try_sweep(const Problem& problem, const Context& context, const PlainArrays<Algebra>& op,
-               const Sweep& sweep) {
-  if (sweep.reversed || sweep.span_decays != nullptr || !can_fuse(problem, op) ||
+bool try_sweep(const Problem& problem, Context& context, const PlainArrays<Algebra>& op,
+               Sweep& sweep) {
+  if (sweep.reversed) return false;
+  const Launcher<Algebra> launcher(problem, context, op, sweep);
+  if (!launcher.takes_inputs() || sweep.span_decays != nullptr ||
       !(op.y.is_packed_as(op.v.dtype) || op.y.is_packed_as(DType::float32)))
     return false;
-  const auto launch_as = [&]<class Block>(std::type_identity<Block>) {
-    return launch_if_it_fits<Block>(problem, context, fused_sweep<Block>,
-                                    ceil_div(sweep.columns, problem.K > 64 ? 128 : 64), sweep, op);
-  };
-  using std::type_identity;
+  const Index slices = ceil_div(sweep.columns, problem.K > 64 ? 128 : 64);
   if constexpr (Algebra::kRankOne) {
     if (problem.is_precise())
-      return launch_as(type_identity<SweepBlock<AnchoredChunks, Algebra, float, 64, 1>>{});
+      return launcher.template try_launch<SweepBlock<AnchoredChunks, Algebra, float, 64, 1>>(
+          slices);
     if (problem.K > 64)
-      return launch_as(type_identity<SweepBlock<AnchoredChunks, Algebra, Bfloat16, 128, 2>>{});
-    return launch_as(type_identity<SweepBlock<AnchoredChunks, Algebra, Bfloat16, 64, 1>>{});
+      return launcher.template try_launch<SweepBlock<AnchoredChunks, Algebra, Bfloat16, 128, 2>>(
+          slices);
+    return launcher.template try_launch<SweepBlock<AnchoredChunks, Algebra, Bfloat16, 64, 1>>(
+        slices);
   } else {
-    return launch_as(type_identity<SweepBlock<TreeChunks, Algebra, Bfloat16, 64, 1>>{});
+    return launcher.template try_launch<SweepBlock<TreeChunks, Algebra, Bfloat16, 64, 1>>(slices);
   }
 }
 
 template <class Algebra>
-bool try_backward(const Problem& problem, const Context& context, const PlainArrays<Algebra>& op,
-                  const Sweep& sweep) {
-  if (!can_fuse(problem, op) || ceil_div(problem.V, 64) != ceil_div(problem.K, 64) ||
+bool try_backward(const Problem& problem, Context& context, const PlainArrays<Algebra>& op,
+                  Sweep& sweep) {
+  const Launcher<Algebra> launcher(problem, context, op, sweep);
+  if (!launcher.takes_inputs() || ceil_div(problem.V, 64) != ceil_div(problem.K, 64) ||
       !are_packed(op.gradient) || !op.dv.is_packed || !op.dw.is_packed_as(op.decay.dtype))
     return false;
-  const auto launch_as = [&]<class Block>(std::type_identity<Block>) {
-    return launch_if_it_fits<Block>(problem, context, fused_backward<Block>, 1, sweep, op);
-  };
-  using std::type_identity;
   if constexpr (Algebra::kRankOne) {
     if (problem.is_precise())
-      return launch_as(type_identity<AnchoredBackward<Algebra, float, 64, 2>>{});
+      return launcher.template try_launch<AnchoredBackward<Algebra, float, 64, 2>>(1);
     if (problem.K > 64)
-      return launch_as(type_identity<AnchoredBackward<Algebra, Bfloat16, 128, 1>>{});
-    return launch_as(type_identity<AnchoredBackward<Algebra, Bfloat16, 64, 1>>{});
+      return launcher.template try_launch<AnchoredBackward<Algebra, Bfloat16, 128, 1>>(1);
+    return launcher.template try_launch<AnchoredBackward<Algebra, Bfloat16, 64, 1>>(1);
   } else {
-    return launch_as(type_identity<TreeBackward<Algebra, 64>>{});
+    return launcher.template try_launch<TreeBackward<Algebra, 64>>(1);
   }
 }
 

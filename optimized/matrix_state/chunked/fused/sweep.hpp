@@ -8,7 +8,6 @@
 // As soon as two chunks are done, their slots take the next segment's.
 #pragma once
 
-#include "optimized/gpu/bounds.hpp"
 #include "optimized/matrix_state/chunked/fused/state.hpp"
 #include "optimized/matrix_state/chunked/fused/traffic.hpp"
 
@@ -122,20 +121,5 @@ class SweepBlock {
   Slot* const slots_;
   State<T, K, kSlabs, Work::kDecaysApart> state_;
 };
-
-template <class Block>
-__global__ void WKVLAB_LAUNCH_BOUNDS(Block::kThreads, Block::kResident)
-    fused_sweep(WKVLAB_BY_VALUE const Sweep sweep, WKVLAB_BY_VALUE const typename Block::Op op) {
-  if constexpr (arch::kHasMatrixCores)
-    Block(sweep, op, block_shared<typename Block::Shared>()).run();
-}
-
-/// `sweep` is the reversed one that this takes the place of, but with the forward pass's trail.
-template <class Block>
-__global__ void WKVLAB_LAUNCH_BOUNDS(Block::kThreads, Block::kResident)
-    fused_backward(WKVLAB_BY_VALUE const Sweep sweep, WKVLAB_BY_VALUE const typename Block::Op op) {
-  if constexpr (arch::kHasMatrixCores)
-    Block(sweep, op, block_shared<typename Block::Shared>()).run();
-}
 
 }  // namespace wkvlab::WKVLAB_TARGET::chunked::fused

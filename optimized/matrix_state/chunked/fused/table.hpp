@@ -129,6 +129,13 @@ union DecayTable {
   WKVLAB_DEVICE float& wide_at(unsigned t, unsigned channel) {
     return wide[t * K + (channel ^ t / 2 % 4 * 8)];
   }
+
+  /// The same for element e of tile j, whose rows are channels, in fewer instructions.
+  WKVLAB_DEVICE float& wide_element(unsigned j, int e) {
+    const unsigned t = arch::column(0);
+    const unsigned first = t * K + ((j * kTile + arch::row(0)) ^ t * 4);
+    return wide[(first ^ e / 2 % 2 * 8) + (e % 2 + e / 4 * 8) * K];
+  }
 };
 
 /// The activations' dtype. Only kernels of two pieces are given float16.

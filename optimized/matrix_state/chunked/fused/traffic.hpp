@@ -179,15 +179,16 @@ class Traffic {
   WKVLAB_DEVICE Tile read_w(DecayTable<K>& table, int slab = 0) const {
     if (!has_wide_w()) return read<Element>(table.narrow, slab);
     Tile w;
-    w.for_each(
-        [&](float& x, int row, int t) { x = table.wide_at(t, own_tile(slab) * kTile + row); });
+    WKVLAB_UNROLL
+    for (int e = 0; e < arch::kElements; ++e) w.at[e] = table.wide_element(own_tile(slab), e);
     return w;
   }
 
   template <class Element>
-  WKVLAB_DEVICE void write_dw(DecayTable<K>& table, Tile dw) const {
+  WKVLAB_DEVICE void write_dw(DecayTable<K>& table, const Tile& dw) const {
     if (!has_wide_w()) return write<Element>(table.narrow, dw);
-    dw.for_each([&](float x, int row, int t) { table.wide_at(t, own_tile() * kTile + row) = x; });
+    WKVLAB_UNROLL
+    for (int e = 0; e < arch::kElements; ++e) table.wide_element(own_tile(), e) = dw.at[e];
   }
 
   /// Here the rows are the wave's values.

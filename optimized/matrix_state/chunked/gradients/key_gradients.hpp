@@ -49,7 +49,7 @@ class GradientBlock {
     const Index slot = uniform(blockIdx.x / static_cast<unsigned>(heads_.H));
     const Index head = uniform(blockIdx.x % static_cast<unsigned>(heads_.H));
     const Segment segment = Segments{}.in_slot(heads_.sequences, slot);
-    if (segment.steps <= 0) return;
+    if (segment.steps <= 0 || heads_.leaves_out(segment.sequence, head)) return;
     const auto chunk = Chunk<T>::at(heads_.sequences, segment.sequence,
                                     Segments{kTile}.first_slot(heads_.sequences, segment.sequence),
                                     head, segment.first + Index{wave_} * kTile);

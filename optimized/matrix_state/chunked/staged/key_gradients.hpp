@@ -44,7 +44,7 @@ class ChannelBlock {
     const Index slot = blockIdx.x / bands / count;
     first_channel_ = static_cast<int>(blockIdx.x % bands) * kBand;
     const Segment segment = Segments{}.in_slot(heads_.sequences, slot);
-    if (segment.steps <= 0) return;
+    if (segment.steps <= 0 || heads_.leaves_out(segment.sequence, head)) return;
     const auto chunk = Chunk<T>::at(heads_.sequences, segment.sequence,
                                     Segments{kTile}.first_slot(heads_.sequences, segment.sequence),
                                     head, segment.first + Index{wave_} * kTile);

@@ -39,7 +39,9 @@ struct Walk {
   }
 
   WKVLAB_DEVICE bool is_split() const { return sweep.spans.length > 0; }
-  WKVLAB_DEVICE bool is_idle() const { return is_split() && span.steps <= 0; }
+  WKVLAB_DEVICE bool is_idle() const {
+    return (is_split() && span.steps <= 0) || sweep.heads.leaves_out(span.sequence, head);
+  }
   WKVLAB_DEVICE int wave_column() const { return first_column + wave * kSlabs * kTile; }
 
   /// The first chunk of a round, counted from the start of the span.

@@ -225,7 +225,7 @@ class AnchoredBackward {
     Tile w;
     traffic_.format.visit(
         [&]<class Element>(Element) { w = traffic_.template read_w<Element>(slot.w); });
-    const Decays decays(w, w_offset_, steps.active, traffic_.sweep.heads.scale);
+    const Decays decays(traffic_.sweep.heads, w, w_offset_, steps.active);
     const Tile dw = gradients.finish(keys, decays.whole, shared_.d_scores) * decays.slope;
     sync_wave();
     traffic_.format.visit([&]<class Element>(Element) {

@@ -3,7 +3,7 @@
 // Everything is referred to the chunk's end. With E[t] the product of the decays after step t, a
 // writer is k[t] E[t], a reader is r[t] / E[t], and the state is decayed by the whole chunk before
 // it is read. Each key then has one form, which serves for its scores and for the state alike. The
-// quotients are safe because the sigmoid form cannot decay by more than 2⁻¹⁴ in a chunk.
+// quotients are safe because no λ here is below 1/2: see steep_heads.hpp.
 #pragma once
 
 #include "optimized/matrix_state/chunked/decays.hpp"
@@ -53,16 +53,27 @@ struct Decays {
   PerStep whole;       ///< Here a row is a channel.
 
   /// A step whose bit in `active` is clear does not decay.
-  WKVLAB_DEVICE Decays(const Tile& w, const PerStep& w_offset, unsigned active, float scale) {
-    constexpr auto kScale = static_cast<float>(-1 / (kSigmoidRange * kLog2e));
+  WKVLAB_DEVICE Decays(const Heads& heads, const Tile& w, const PerStep& w_offset,
+                       unsigned active) {
     Tile lambda;
-    WKVLAB_UNROLL
-    for (int e = 0; e < arch::kElements; ++e) {
-      const float odds = fast_exp2(w.at[e] * -kLog2e - w_offset.at[band::own_row(e)] * kLog2e);
-      const float log2_lambda = fast_reciprocal(kScale * odds + kScale);
-      lambda.at[e] = fast_exp2(log2_lambda);
-      // 1 − σ is odds · σ, except that this is inf · 0 where σ is 0. fminf then picks the 1.
-      slope.at[e] = fminf(odds * kScale * log2_lambda, 1.0F) * log2_lambda * (1 / kLog2e);
+    if (heads.decay == Decay::sigmoid) {
+      constexpr auto kScale = static_cast<float>(-1 / (kSigmoidRange * kLog2e));
+      WKVLAB_UNROLL
+      for (int e = 0; e < arch::kElements; ++e) {
+        const float odds = fast_exp2(w.at[e] * -kLog2e - w_offset.at[band::own_row(e)] * kLog2e);
+        const float log2_lambda = fast_reciprocal(kScale * odds + kScale);
+        lambda.at[e] = fast_exp2(log2_lambda);
+        // 1 − σ is odds · σ, except that this is inf · 0 where σ is 0. fminf then picks the 1.
+        slope.at[e] = fminf(odds * kScale * log2_lambda, 1.0F) * log2_lambda * (1 / kLog2e);
+      }
+    } else {
+      const bool is_raw = heads.decay == Decay::raw;
+      WKVLAB_UNROLL
+      for (int e = 0; e < arch::kElements; ++e) {
+        const float log_lambda = is_raw ? -fast_exp(w.at[e]) : w.at[e];
+        lambda.at[e] = fast_exp(log_lambda);
+        slope.at[e] = is_raw ? log_lambda : 1;
+      }
     }
     if (active != 0xffff)
       lambda.for_each([&](float& x, int, int t) { x = (active >> t & 1U) != 0 ? x : 1; });
@@ -82,7 +93,7 @@ struct Decays {
         to_end.at[e] = later * lambda.at[e + 1];
         before.at[e] = fast_reciprocal(later * both);
         before.at[e + 1] = before.at[e] * lambda.at[e];
-        after.at[e] = before.at[e + 1] * scale;
+        after.at[e] = before.at[e + 1] * heads.scale;
         after.at[e + 1] = after.at[e] * lambda.at[e + 1];
       }
     }

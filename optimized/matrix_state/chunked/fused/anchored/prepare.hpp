@@ -49,7 +49,7 @@ WKVLAB_DEVICE PerStep decay_in_place(const Traffic<Algebra, T, K, kSlabs>& traff
     k = each([](float x, float key) { return __builtin_isnan(x) ? x : key; }, w, k);
     w = each([](float x) { return __builtin_isnan(x) ? 0 : x; }, w);
   }
-  const Decays decays(w, w_offset, active, traffic.sweep.heads.scale);
+  const Decays decays(traffic.sweep.heads, w, w_offset, active);
   sync_wave();
   for_each_key<Algebra>([&](Key key) {
     slot.keys[key].store(traffic.own_tile(slab), round_to<T>(decays.apply(key, keys[key]).at));
