@@ -67,13 +67,11 @@ class SweepBlock {
     WKVLAB_NO_UNROLL
     for (int pair = 0; pair < kSegmentChunks; pair += 2) {
       if (extent.has(pair)) {
-        work_.decay_keys(extent, pair);
-        work_.decay_keys(extent, pair + 1);
+        work_.decay_keys(pair);
       }
       if (pair == 0) {
         next = traffic_.extent_from(extent.first_chunk + kSegmentChunks);
         finish_copies();
-        for (int c = 0; extent.has(c); ++c) traffic_.split_values(slots_[c].values, traffic_.op.v);
       }
       __syncthreads();
     }
@@ -92,8 +90,10 @@ class SweepBlock {
   WKVLAB_DEVICE void carry(const ChunkSteps& steps, Slot& slot) {
     Values<T, kSlabs> values;
     WKVLAB_UNROLL
-    for (int slab = 0; slab < kSlabs; ++slab)
-      values.at[slab] = slot.values.template load<Side::left, true>(traffic_.own_tile(slab));
+    for (int slab = 0; slab < kSlabs; ++slab) {
+      const auto arrived = slot.values.template load<Side::left, true>(traffic_.own_tile(slab));
+      values.at[slab] = traffic_.in_pieces(arrived.piece[0]);
+    }
     const Sums<kSlabs> y = work_.forward(slot, state_, values);
     sync_wave();
     if (__builtin_expect(!has_wide_y(), 1)) return traffic_.write_values(slot.values, y);
@@ -103,16 +103,17 @@ class SweepBlock {
 
   /// Stores two chunks' outputs, and starts to fetch the chunks that take their slots.
   WKVLAB_DEVICE void exchange(const Extent& extent, const Extent& next, int pair) const {
-    const int column = traffic_.walk.first_column;
-    if (traffic_.sweep.has_outputs && !has_wide_y()) {
+    const auto traffic = traffic_.anew();
+    const int column = traffic.walk.first_column;
+    if (traffic.sweep.has_outputs && !has_wide_y()) {
       WKVLAB_UNROLL
       for (int c = pair; c != pair + 2; ++c)
-        traffic_.flush_values(slots_[c].values, traffic_.op.y, extent.steps(c), column);
+        traffic.flush_values(slots_[c].values, traffic.op.y, extent.steps(c), column);
     }
     WKVLAB_UNROLL
     for (int c = pair; c != pair + 2; ++c) {
-      traffic_.fetch_v(slots_[c].values, next.steps(c), column);
-      traffic_.fetch_keys(slots_[c], next.steps(c));
+      traffic.fetch_v(slots_[c].values, next.steps(c), column);
+      traffic.fetch_keys(slots_[c], next.steps(c));
     }
   }
 

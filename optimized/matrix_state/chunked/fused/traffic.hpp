@@ -8,6 +8,21 @@
 
 namespace wkvlab::WKVLAB_TARGET::chunked::fused {
 
+/// start_copy, with four of `word` in place of zeros.
+WKVLAB_DEVICE void copy_or_fill(void* shared, const void* from, bool wanted, std::uint32_t word) {
+#if defined(__CUDA_ARCH__) && __CUDA_ARCH__ >= 800
+  asm volatile(
+      "{ .reg .pred wanted; setp.ne.b32 wanted, %2, 0;"
+      "@wanted cp.async.cg.shared.global [%0], [%1], 16;"
+      "@!wanted st.shared.v4.b32 [%0], {%3, %3, %3, %3}; }" ::"r"(
+          static_cast<unsigned>(__cvta_generic_to_shared(shared))),
+      "l"(from), "r"(static_cast<int>(wanted)), "r"(word));
+#else
+  if (wanted) return start_copy(shared, from, true);
+  *static_cast<Words*>(shared) = {{word, word, word, word}};
+#endif
+}
+
 /// The steps of a chunk.
 struct ChunkSteps {
   int chunk;        ///< Counted from the start of the span.
@@ -45,6 +60,15 @@ class Traffic {
         format{op.v.dtype},
         origin_(static_cast<unsigned>(walk.span.sequence.begin + walk.span.first)),
         padding_(static_cast<int>(-walk.span.steps & (kTile - 1))) {}
+
+  /// A copy whose addresses nvcc works out again, rather than spilling them and fetching them back.
+  WKVLAB_DEVICE Traffic anew() const {
+    Traffic copy = *this;
+#if defined(__CUDA_ARCH__)
+    asm volatile("mov.u32 %0, %%tid.x;" : "=r"(copy.thread_));
+#endif
+    return copy;
+  }
 
   WKVLAB_DEVICE int own_tile(int slab = 0) const {
     return (walk.wave & (kTeamWaves - 1)) * kSlabs + slab;
@@ -94,11 +118,21 @@ class Traffic {
     for_each_key<Algebra>([&](Key key) {
       fetch(slot.keys[key], op.key[key], steps, 0, key == Key::r ? op.key[key].channels : keys());
     });
-    if (!has_wide_w()) return fetch(slot.w.narrow, op.decay, steps, 0, keys());
-    for_own_packs<K / 4>([&](int t, int i) {
-      start_copy(&slot.w.wide_at(t, 4 * i), pack(op.decay, steps, t, i),
-                 steps.is_active(t) & (4 * i < keys()));
-    });
+    // A step that is not active gets the w for which λ is 1, so no later code need know of it.
+    const auto fetch_w = [&](void* place, int t, int i, int channel, std::uint32_t minus_infinity) {
+      const std::uint32_t idle = sweep.heads.decay == Decay::log ? 0 : minus_infinity;
+      const bool is_wanted = steps.is_active(t) & (channel < keys());
+      copy_or_fill(place, pack(op.decay, steps, t, i), is_wanted, idle);
+    };
+    if (has_wide_w()) {
+      for_own_packs<K / 4>(
+          [&](int t, int i) { fetch_w(&slot.w.wide_at(t, 4 * i), t, i, 4 * i, 0xff800000); });
+    } else {
+      for_own_packs([&](int t, int i) {
+        fetch_w(&slot.w.narrow.pack(0, t, i), t, i, 8 * i,
+                format.is_float16() ? 0xfc00fc00 : 0xff80ff80);
+      });
+    }
   }
 
   /// The gradients that have taken their place.
@@ -112,7 +146,8 @@ class Traffic {
     });
   }
 
-  WKVLAB_DEVICE void fetch_v(Table<T, K>& table, const ChunkSteps& steps,
+  template <class U>
+  WKVLAB_DEVICE void fetch_v(Table<U, K>& table, const ChunkSteps& steps,
                              int first_column = 0) const {
     fetch(table, op.v, steps, first_column, op.v.channels);
   }
@@ -147,17 +182,26 @@ class Traffic {
     });
   }
 
-  /// Makes two pieces of what this thread has copied from v or dy, once that is complete.
-  WKVLAB_DEVICE void split_values(Table<T, K>& table, const Array& array) const {
+  /// Activations as they arrived, as an operand's pieces.
+  WKVLAB_DEVICE Pieces<T, 8> in_pieces(const Words& words) const {
+    if (format.is_float16()) return round_to<T>(widen_words<Float16>(words).at);
+    return {{words}};
+  }
+
+  /// Makes two pieces of what this thread has copied into each slot's v or dy, once it is complete.
+  WKVLAB_DEVICE void split_values(auto& slots, auto table, const Array& array) const {
     if constexpr (kPieces<T> == 2) {
       if (!array.is_packed_as(format.dtype)) return;
       for_own_packs([&](int t, int i) {
-        Pieces<T, 8> pieces{};
-        if (format.is_float16()) {
-          pieces = round_to<T>(widen_words<Float16>(table.pack(0, t, i)).at);
-          table.pack(0, t, i) = pieces.piece[0];
+        Words arrived[kSegmentChunks];
+        WKVLAB_UNROLL
+        for (int c = 0; c < kSegmentChunks; ++c) arrived[c] = (slots[c].*table).pack(0, t, i);
+        WKVLAB_UNROLL
+        for (int c = 0; c < kSegmentChunks; ++c) {
+          const auto pieces = in_pieces(arrived[c]);
+          WKVLAB_UNROLL
+          for (int p = 0; p < 2; ++p) (slots[c].*table).pack(p, t, i) = pieces.piece[p];
         }
-        table.pack(1, t, i) = pieces.piece[1];
       });
     }
   }
@@ -175,13 +219,25 @@ class Traffic {
     table.template store<true, Element>(own_tile(slab), round_to<Element>(x.at));
   }
 
-  template <class Element>
-  WKVLAB_DEVICE Tile read_w(DecayTable<K>& table, int slab = 0) const {
-    if (!has_wide_w()) return read<Element>(table.narrow, slab);
-    Tile w;
-    WKVLAB_UNROLL
-    for (int e = 0; e < arch::kElements; ++e) w.at[e] = table.wide_element(own_tile(slab), e);
-    return w;
+  /// Of several slots, with one branch.
+  template <class Element, int kChunks>
+  WKVLAB_DEVICE void read_w(auto* slots, Tile (&w)[kChunks], int slab = 0) const {
+    if (has_wide_w()) {
+      WKVLAB_UNROLL
+      for (int i = 0; i < kChunks * arch::kElements; ++i) {
+        const int e = i % arch::kElements;
+        w[i / arch::kElements].at[e] = slots[i / arch::kElements].w.wide_element(own_tile(slab), e);
+      }
+    } else {
+      WKVLAB_UNROLL
+      for (int c = 0; c < kChunks; ++c) w[c] = read<Element>(slots[c].w.narrow, slab);
+    }
+  }
+
+  WKVLAB_DEVICE Tile read_w(auto& slot) const {
+    Tile w[1];
+    format.visit([&]<class Element>(Element) { read_w<Element>(&slot, w); });
+    return w[0];
   }
 
   template <class Element>
@@ -221,11 +277,10 @@ class Traffic {
   /// Calls visit(step, pack) for this thread's share of a table with kPacks in each row. A thread
   /// has the same share on the way in and out, so it can refill what it has just emptied.
   template <unsigned kPacks = K / 8, class Visit>
-  static WKVLAB_DEVICE void for_own_packs(Visit visit) {
-    const unsigned thread = thread_index();
+  WKVLAB_DEVICE void for_own_packs(Visit visit) const {
     WKVLAB_UNROLL
     for (int top = 0; top < kTile; top += kTeamThreads / kPacks)
-      visit(top + static_cast<int>(thread / kPacks), static_cast<int>(thread % kPacks));
+      visit(top + static_cast<int>(thread_ / kPacks), static_cast<int>(thread_ % kPacks));
   }
 
   template <class U>
@@ -247,6 +302,7 @@ class Traffic {
     });
   }
 
+  unsigned thread_ = thread_index();
   const unsigned origin_;  ///< The span's first step, modulo 2³².
   const int padding_;      ///< The steps that its last chunk lacks.
 };

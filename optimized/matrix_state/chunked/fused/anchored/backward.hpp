@@ -98,8 +98,9 @@ class AnchoredBackward {
           if (kOwnsValues) traffic_.flush_values(shared_.dv, traffic_.op.dv, extent.steps(c));
           if constexpr (kOwnsChannels) {
             if (c == 0) states.put_in_order();
-            find_key_gradients(shared_.slots[c], extent.steps(c), states);
+            find_key_gradients(shared_.slots[c], states);
           } else {
+            find_score_gradient(shared_.slots[c]);
             meet();
           }
         }
@@ -130,26 +131,25 @@ class AnchoredBackward {
   /// Returns the next extent, whose mask is read while the last chunk arrives.
   template <bool kOwnsValues, bool kOwnsChannels>
   WKVLAB_DEVICE Extent decay_keys(const Extent& extent) const {
-    const auto decay = [&](int c) {
-      Slot& slot = shared_.slots[c];
-      const PerStep whole = decay_in_place(traffic_, slot, extent.steps(c).active, w_offset_);
-      if (lane_index() % 4 != 0) return;
-      slot.scored.decay[traffic_.own_channel(0)] = whole.at[0];
-      slot.scored.decay[traffic_.own_channel(1)] = whole.at[1];
-    };
+    constexpr int kEach = 2 / kTeams;
     Extent next;
     WKVLAB_NO_UNROLL
     for (int c = kLast; c > 0; c -= 2) {
       if (extent.count > 0) {
-        if constexpr (kOwnsValues) decay(c);
-        if constexpr (kOwnsChannels) decay(c - 1);
+        Slot* slots = shared_.slots + (kOwnsChannels ? c - 1 : c);
+        const auto whole = decay_in_place<kEach>(traffic_, slots, w_offset_);
+        WKVLAB_UNROLL
+        for (int i = 0; i < 2 * kEach; ++i) {
+          store_if(lane_index() % 4 == 0, &slots[i / 2].scored.decay[traffic_.own_channel(i % 2)],
+                   whole[i / 2].at[i % 2]);
+        }
       }
       if (c == kLast) {
         next = traffic_.extent_from(extent.first_chunk - kSegmentChunks);
         finish_copies();
-        for (int i = 0; kOwnsValues && extent.count > 0 && i < kSegmentChunks; ++i) {
-          traffic_.split_values(shared_.slots[i].v, traffic_.op.v);
-          traffic_.split_values(shared_.slots[i].dy, traffic_.op.y);
+        if (kOwnsValues && extent.count > 0) {
+          traffic_.split_values(shared_.slots, &Slot::v, traffic_.op.v);
+          traffic_.split_values(shared_.slots, &Slot::dy, traffic_.op.y);
         }
       }
       meet();
@@ -194,12 +194,42 @@ class AnchoredBackward {
     return chosen;
   }
 
-  /// It has one barrier.
-  WKVLAB_DEVICE void find_key_gradients(Slot& slot, const ChunkSteps& steps,
-                                        const HeldStates<T, K>& states) const {
+  WKVLAB_DEVICE bool scores_a() const { return traffic_.own_tile() % 2 == 1; }
+  WKVLAB_DEVICE bool scores_b() const { return traffic_.own_tile() / 2 % 2 == 1; }
+
+  WKVLAB_DEVICE void put_score_gradient(const Tile& sum) const {
     const int own = traffic_.own_tile();
-    const bool of_a = own % 2 == 1;
-    const bool of_b = own / 2 % 2 == 1;
+    const Tile visible = only_where(sum, [&](int t, int s) { return s + own % 2 <= t; });
+    if (own < kKeys) shared_.d_scores[own].put(0, round_to<T>(visible.at));
+  }
+
+  /// For a team that would otherwise wait.
+  WKVLAB_DEVICE void find_score_gradient(Slot& slot) const {
+    Operand<T> read[kTiles];
+    Operand<T> written[kTiles];
+    const auto fill = [](Operand<T>(&tiles)[kTiles], auto tile) {
+      WKVLAB_UNROLL
+      for (int j = 0; j < kTiles; ++j) tiles[j] = tile(j);
+    };
+    if (scores_a()) {
+      fill(read, [&](int j) { return shared_.dz.template transposed_tile<Side::left>(j); });
+    } else {
+      fill(read, [&](int j) { return slot.dy.template load<Side::left>(j); });
+    }
+    if (scores_b()) {
+      fill(written, [&](int j) { return slot.template values<false>(Value::Z, j); });
+    } else {
+      fill(written, [&](int j) { return slot.template values<false>(Value::V, j); });
+    }
+    Tile sums[2] = {};
+    WKVLAB_UNROLL
+    for (int j = 0; j < kTiles; ++j) multiply_add(sums[j % 2], read[j], written[j]);
+    put_score_gradient(sums[0] + sums[1]);
+  }
+
+  /// It has one barrier.
+  WKVLAB_DEVICE void find_key_gradients(Slot& slot, const HeldStates<T, K>& states) const {
+    const int own = traffic_.own_tile();
     KeyGradientTiles<Algebra, T> gradients;
     Tile d_score{};
     WKVLAB_UNROLL
@@ -210,22 +240,19 @@ class AnchoredBackward {
       values[Value::V] = slot.template values<false>(Value::V, j);
       values[Value::Z] = slot.template values<false>(Value::Z, j);
       gradients.add_states(states.tile(j), shared_.dS[j].template load<Side::left>(own), values);
-      multiply_add(d_score, either(of_a, values[Value::dY], values[Value::dZ]),
-                   either(of_b, values[Value::V], values[Value::Z]));
+      if constexpr (kTeams == 1) {
+        multiply_add(d_score, either(scores_a(), values[Value::dY], values[Value::dZ]),
+                     either(scores_b(), values[Value::V], values[Value::Z]));
+      }
     }
-    if (own < kKeys) {
-      d_score = only_where(d_score, [&](int t, int s) { return s + (of_a ? 1 : 0) <= t; });
-      shared_.d_scores[own].put(0, round_to<T>(d_score.at));
-    }
+    if constexpr (kTeams == 1) put_score_gradient(d_score);
+    const Tile w = traffic_.read_w(slot);
     meet();
 
     Operand<T> keys[kKeys];
     for_each_key<Algebra>(
         [&](Key key) { keys[key] = slot.keys[key].template load<Side::left>(own); });
-    Tile w;
-    traffic_.format.visit(
-        [&]<class Element>(Element) { w = traffic_.template read_w<Element>(slot.w); });
-    const Decays decays(traffic_.sweep.heads, w, w_offset_, steps.active);
+    const Decays decays(traffic_.sweep.heads, w, w_offset_);
     const Tile dw = gradients.finish(keys, decays.whole, shared_.d_scores) * decays.slope;
     sync_wave();
     traffic_.format.visit([&]<class Element>(Element) {
@@ -238,11 +265,12 @@ class AnchoredBackward {
 
   /// Stores chunk c's gradients, and starts to fetch the chunk that takes its slot.
   WKVLAB_DEVICE void exchange(const Extent& extent, const Extent& next, int c) const {
+    const Mover traffic = traffic_.anew();
     Slot& slot = shared_.slots[c];
-    traffic_.flush_keys(slot, extent.steps(c));
+    traffic.flush_keys(slot, extent.steps(c));
     const ChunkSteps steps = next.steps(c);
-    traffic_.fetch_v(slot.v, steps);
-    const Feedback<T> kept = traffic_.walk.feedback(steps.chunk);
+    traffic.fetch_v(slot.v, steps);
+    const Feedback<T> kept = traffic.walk.feedback(steps.chunk);
     constexpr int kBandPacks = sizeof(FeedbackTiles<T, kBand>) / sizeof(Words);
     WKVLAB_UNROLL
     for (int p = 0; p < kPieces<T>; ++p) {
@@ -251,8 +279,8 @@ class AnchoredBackward {
                  reinterpret_cast<const Words*>(kept.all + kept.offset) + i,
                  next.has(c) & (i < kept.count * kBandPacks));
     }
-    traffic_.fetch_keys(slot, steps);
-    traffic_.fetch_dy(slot.dy, steps);
+    traffic.fetch_keys(slot, steps);
+    traffic.fetch_dy(slot.dy, steps);
   }
 
   const Mover traffic_;

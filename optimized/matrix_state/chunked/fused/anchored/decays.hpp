@@ -52,31 +52,22 @@ struct Decays {
   Tile slope;          ///< Of log λ with w.
   PerStep whole;       ///< Here a row is a channel.
 
-  /// A step whose bit in `active` is clear does not decay.
-  WKVLAB_DEVICE Decays(const Heads& heads, const Tile& w, const PerStep& w_offset,
-                       unsigned active) {
+  /// For the sigmoid, raw or log form. It has no branch, so its steps can overlap with others.
+  WKVLAB_DEVICE Decays(const Heads& heads, const Tile& w, const PerStep& w_offset) {
+    // log₂ λ is 1 / (c e^−w + c) in the sigmoid form, and 1 / (c e^−w) in the raw form.
+    const bool is_sigmoid = heads.decay == Decay::sigmoid;
+    const float c = is_sigmoid ? static_cast<float>(-1 / (kSigmoidRange * kLog2e)) : -1 / kLog2e;
     Tile lambda;
-    if (heads.decay == Decay::sigmoid) {
-      constexpr auto kScale = static_cast<float>(-1 / (kSigmoidRange * kLog2e));
-      WKVLAB_UNROLL
-      for (int e = 0; e < arch::kElements; ++e) {
-        const float odds = fast_exp2(w.at[e] * -kLog2e - w_offset.at[band::own_row(e)] * kLog2e);
-        const float log2_lambda = fast_reciprocal(kScale * odds + kScale);
-        lambda.at[e] = fast_exp2(log2_lambda);
-        // 1 − σ is odds · σ, except that this is inf · 0 where σ is 0. fminf then picks the 1.
-        slope.at[e] = fminf(odds * kScale * log2_lambda, 1.0F) * log2_lambda * (1 / kLog2e);
-      }
-    } else {
-      const bool is_raw = heads.decay == Decay::raw;
-      WKVLAB_UNROLL
-      for (int e = 0; e < arch::kElements; ++e) {
-        const float log_lambda = is_raw ? -fast_exp(w.at[e]) : w.at[e];
-        lambda.at[e] = fast_exp(log_lambda);
-        slope.at[e] = is_raw ? log_lambda : 1;
-      }
+    WKVLAB_UNROLL
+    for (int e = 0; e < arch::kElements; ++e) {
+      const float exponent = w.at[e] * kLog2e + w_offset.at[band::own_row(e)] * kLog2e;
+      const float odds = fast_exp2(-exponent);
+      const float log2_lambda = fast_reciprocal(c * odds + (is_sigmoid ? c : 0));
+      // 1 − σ is odds · σ, except that this is inf · 0 where σ is 0. fminf then picks the 1.
+      const float of_log = fminf(odds * c * log2_lambda, 1.0F) * log2_lambda * (1 / kLog2e);
+      lambda.at[e] = fast_exp2(heads.decay == Decay::log ? +exponent : +log2_lambda);
+      slope.at[e] = heads.decay == Decay::log ? 1 : of_log;
     }
-    if (active != 0xffff)
-      lambda.for_each([&](float& x, int, int t) { x = (active >> t & 1U) != 0 ? x : 1; });
 
     const auto multiply = [](float p, float q) { return p * q; };
     WKVLAB_UNROLL

@@ -8,6 +8,7 @@ namespace wkvlab::WKVLAB_TARGET::chunked::fused {
 template <class Algebra, class T, int K, int kSlabs>
 class AnchoredChunks {
   using Mover = Traffic<Algebra, T, K, kSlabs>;
+  static constexpr int kTogether = 2;
 
  public:
   static constexpr bool kDecaysApart = true;
@@ -15,7 +16,7 @@ class AnchoredChunks {
   /// Four blocks with heads of 64 fill Hopper's shared memory to the byte.
   struct Slot {
     Table<T, K> keys[kKeys];
-    Table<T, K> values;  ///< The outputs take their place.
+    Table<Bfloat16, K> values;  ///< The outputs take their place.
     union {
       DecayTable<K> w;
       Scored<T, K> scored;
@@ -31,14 +32,20 @@ class AnchoredChunks {
       w_offset_[slab] = traffic.per_channel(traffic.op.w_offset, slab);
   }
 
-  /// Other waves are still reading w, so lane c of each four keeps the whole decay for now.
-  WKVLAB_DEVICE void decay_keys(const Extent& extent, int c) {
+  /// Of two chunks. Other waves are still reading w, so lane c of each four keeps chunk c's whole
+  /// decay for now.
+  WKVLAB_DEVICE void decay_keys(int first) {
     WKVLAB_UNROLL
-    for (int slab = 0; slab < kSlabs; ++slab) {
-      const PerStep whole =
-          decay_in_place(traffic_, slots_[c], extent.steps(c).active, w_offset_[slab], slab);
-      whole_[slab] = each([&](float x, float kept) { return lane_index() % 4 == c ? x : kept; },
-                          whole, whole_[slab]);
+    for (int i = 0; i < 2 * kSlabs; i += kTogether) {
+      const int slab = i / 2;
+      const int c = first + i % 2;
+      const auto whole = decay_in_place<kTogether>(traffic_, slots_ + c, w_offset_[slab], slab);
+      WKVLAB_UNROLL
+      for (int n = 0; n < kTogether; ++n) {
+        whole_[slab] =
+            each([&](float x, float kept) { return lane_index() % 4 == c + n ? x : kept; },
+                 whole[n], whole_[slab]);
+      }
     }
   }
 

@@ -58,7 +58,7 @@ class TreeBackward {
     do {
       HeldStates<T, K> states;
       states.fetch(traffic_, extent);
-      if (extent.count > 0) replay(extent, states);
+      if (extent.count > 0) replay(states);
       const Extent next = traffic_.extent_from(extent.first_chunk - kSegmentChunks);
       finish_copies();
       __syncthreads();
@@ -85,18 +85,17 @@ class TreeBackward {
   /// each segment lies the other way round from the one before.
   WKVLAB_DEVICE Slot& slot_of(int c) const { return shared_.slots[c ^ mirror_]; }
 
-  WKVLAB_DEVICE DecayFactors factors_of(Slot& slot, const ChunkSteps& steps) const {
-    return {heads_.decay, traffic_.template read_w<T>(slot.w), steps.active};
-  }
-
-  WKVLAB_DEVICE void replay(const Extent& extent, HeldStates<T, K>& states) const {
+  WKVLAB_DEVICE void replay(HeldStates<T, K>& states) const {
+    Tile w[kLast];
+    WKVLAB_UNROLL
+    for (int c = 0; c < kLast; ++c) w[c] = traffic_.read_w(slot_of(c));
     Crossing<T, Slot> crossings[kLast];
     WKVLAB_UNROLL
     for (int c = 0; c < kLast; ++c) {
       Slot& slot = slot_of(c);
       Tile r{};
       Tile k = traffic_.template read<T>(slot.keys[Key::k]);
-      const Tree tree(factors_of(slot, extent.steps(c)).lambda, r, k);
+      const Tree tree(DecayFactors(heads_.decay, w[c]).lambda, r, k);
       crossings[c] = {.slot = &slot, .factors = tree.whole, .writers = {to_operand<T>(k)}};
     }
     states.template replay<Algebra>(crossings);
@@ -107,7 +106,7 @@ class TreeBackward {
     Slot& slot = slot_of(c);
     const ChunkSteps steps = extent.steps(c);
     const int own = traffic_.own_tile();
-    const DecayFactors factors = factors_of(slot, steps);
+    const DecayFactors factors(heads_.decay, traffic_.read_w(slot));
     Tile r = traffic_.template read<T>(slot.keys[Key::r]) * heads_.scale;
     Tile k = traffic_.template read<T>(slot.keys[Key::k]);
     Tile decayed[] = {r, k};
@@ -179,12 +178,13 @@ class TreeBackward {
 
   /// Stores chunk c's gradients, and starts to fetch the chunk that takes its slot.
   WKVLAB_DEVICE void exchange(const Extent& extent, const Extent& next, int c) const {
+    const Mover traffic = traffic_.anew();
     Slot& slot = slot_of(c);
-    traffic_.flush_keys(slot, extent.steps(c));
+    traffic.flush_keys(slot, extent.steps(c));
     const ChunkSteps steps = next.steps(kLast - c);
-    traffic_.fetch_v(slot.v, steps);
-    traffic_.fetch_keys(slot, steps);
-    traffic_.fetch_dy(slot.dy, steps);
+    traffic.fetch_v(slot.v, steps);
+    traffic.fetch_keys(slot, steps);
+    traffic.fetch_dy(slot.dy, steps);
   }
 
   const Mover traffic_;

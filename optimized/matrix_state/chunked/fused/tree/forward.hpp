@@ -73,19 +73,27 @@ class TreeChunks {
   WKVLAB_DEVICE TreeChunks(const Mover& traffic, Slot* slots)
       : traffic_(traffic), slots_(slots), u_(traffic.per_channel(traffic.op.u)) {}
 
-  WKVLAB_DEVICE void decay_keys(const Extent& extent, int c) const {
+  /// Of two chunks. No load can pass a store, so all loads come first.
+  WKVLAB_DEVICE void decay_keys(int first) const {
     const Heads& heads = traffic_.sweep.heads;
-    Slot& slot = slots_[c];
-    const DecayFactors factors(heads.decay, traffic_.template read_w<T>(slot.w),
-                               extent.steps(c).active);
-    Tile r = traffic_.template read<T>(slot.keys[Key::r]) * heads.scale;
-    Tile k = traffic_.template read<T>(slot.keys[Key::k]);
-    const Tile own_step = r * k * u_;
-    const Tree tree(factors.lambda, r, k);
+    Slot* slots = slots_ + first;
+    Tile w[2];
+    Tile keys[2][2];
+    traffic_.template read_w<T>(slots, w);
+    WKVLAB_UNROLL
+    for (int i = 0; i < 4; ++i)
+      keys[i / 2][i % 2] = traffic_.template read<T>(slots[i / 2].keys[i % 2]);
     sync_wave();
-    slot.keys[Key::r].store(traffic_.own_tile(), round_to<T>(r.at));
-    slot.keys[Key::k].store(traffic_.own_tile(), round_to<T>(k.at));
-    slot.found.put(traffic_, tree.scores<false>(own_step), tree.whole);
+    WKVLAB_UNROLL
+    for (int c = 0; c < 2; ++c) {
+      Tile r = keys[c][Key::r] * heads.scale;
+      Tile k = keys[c][Key::k];
+      const Tile own_step = r * k * u_;
+      const Tree tree(DecayFactors(heads.decay, w[c]).lambda, r, k);
+      slots[c].keys[Key::r].store(traffic_.own_tile(), round_to<T>(r.at));
+      slots[c].keys[Key::k].store(traffic_.own_tile(), round_to<T>(k.at));
+      slots[c].found.put(traffic_, tree.scores<false>(own_step), tree.whole);
+    }
   }
 
   WKVLAB_DEVICE Sums<kSlabs> forward(Slot& slot, auto& S, const Values<T, kSlabs>& V) const {

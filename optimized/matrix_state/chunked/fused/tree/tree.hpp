@@ -20,20 +20,16 @@ namespace wkvlab::WKVLAB_TARGET::chunked::fused {
 struct DecayFactors {
   Tile lambda, slope;
 
-  /// A step whose bit in `active` is clear does not decay.
-  WKVLAB_DEVICE DecayFactors(Decay form, const Tile& w, unsigned active) : lambda(w) {
-    if (form == Decay::raw) {
+  /// For the raw or log form.
+  WKVLAB_DEVICE DecayFactors(Decay form, const Tile& w) {
+    const bool is_raw = form == Decay::raw;
+    WKVLAB_UNROLL
+    for (int e = 0; e < arch::kElements; ++e) {
+      const float log_lambda = is_raw ? -fast_exp(w.at[e]) : w.at[e];
+      lambda.at[e] = fast_exp(log_lambda);
       // By w = 80, λ is long since zero; the cap only keeps exp(w) finite.
-      const Tile rate = each([](float x) { return fast_exp(x); }, w);
-      lambda = each([](float x) { return fast_exp(-x); }, rate);
-      slope = each([](float x, float factor) { return -fminf(x, 5e34F) * factor; }, rate, lambda);
-    } else if (form == Decay::log) {
-      slope = lambda = each([](float x) { return fast_exp(x); }, w);
-    } else {
-      slope = each([](float) { return 1.0F; }, w);
+      slope.at[e] = lambda.at[e] * (is_raw ? fmaxf(log_lambda, -5e34F) : 1);
     }
-    if (active != 0xffff)
-      lambda.for_each([&](float& x, int, int t) { x = (active >> t & 1U) != 0 ? x : 1; });
   }
 };
 
