@@ -23,6 +23,16 @@ WKVLAB_DEVICE void copy_or_fill(void* shared, const void* from, bool wanted, std
 #endif
 }
 
+/// A word of the w for which λ is 1: that is 0, 1 or −∞.
+template <class Element>
+WKVLAB_DEVICE std::uint32_t without_decay(Decay form) {
+  constexpr bool kIsWide = std::is_same_v<Element, float>;
+  constexpr bool kIsFloat16 = std::is_same_v<Element, Float16>;
+  if (form == Decay::log) return 0;
+  if (form == Decay::factor) return kIsWide ? 0x3f800000 : kIsFloat16 ? 0x3c003c00 : 0x3f803f80;
+  return kIsWide ? 0xff800000 : kIsFloat16 ? 0xfc00fc00 : 0xff80ff80;
+}
+
 /// The steps of a chunk.
 struct ChunkSteps {
   int chunk;        ///< Counted from the start of the span.
@@ -119,18 +129,17 @@ class Traffic {
       fetch(slot.keys[key], op.key[key], steps, 0, key == Key::r ? op.key[key].channels : keys());
     });
     // A step that is not active gets the w for which λ is 1, so no later code need know of it.
-    const auto fetch_w = [&](void* place, int t, int i, int channel, std::uint32_t minus_infinity) {
-      const std::uint32_t idle = sweep.heads.decay == Decay::log ? 0 : minus_infinity;
-      const bool is_wanted = steps.is_active(t) & (channel < keys());
-      copy_or_fill(place, pack(op.decay, steps, t, i), is_wanted, idle);
+    const auto fetch_w = [&]<class Element>(Element, void* place, int t, int i) {
+      const int channel = i * static_cast<int>(sizeof(Words) / sizeof(Element));
+      copy_or_fill(place, pack(op.decay, steps, t, i), steps.is_active(t) & (channel < keys()),
+                   without_decay<Element>(sweep.heads.decay));
     };
     if (has_wide_w()) {
       for_own_packs<K / 4>(
-          [&](int t, int i) { fetch_w(&slot.w.wide_at(t, 4 * i), t, i, 4 * i, 0xff800000); });
+          [&](int t, int i) { fetch_w(float{}, &slot.w.wide_at(t, 4 * i), t, i); });
     } else {
-      for_own_packs([&](int t, int i) {
-        fetch_w(&slot.w.narrow.pack(0, t, i), t, i, 8 * i,
-                format.is_float16() ? 0xfc00fc00 : 0xff80ff80);
+      format.visit([&](auto element) {
+        for_own_packs([&](int t, int i) { fetch_w(element, &slot.w.narrow.pack(0, t, i), t, i); });
       });
     }
   }

@@ -1,4 +1,4 @@
-// The two ways of decays.hpp to a chunk's scores, with a thread for each channel. Each has
+// The tree of anchors of decays.hpp, with a thread for each channel. Its steps are
 //
 //   put(channel)        by the keys' team, while the chunk before is still in use
 //   hand_over(channel)  by the same, once it is not
@@ -38,68 +38,13 @@ struct ScoreTables {
   }
 };
 
-/// For decays that are known to be mild. Chunks take turns in two sets of tables.
-template <class Algebra, int K>
-struct OneAnchor : ScoreTables<Algebra> {
-  static constexpr int N = kPairs<Algebra>;
-  static_assert(!Algebra::kBonus);
-
-  DecayedKeys<Algebra, K> decayed[2];
-  ChannelRows<K> undecayed[N];  ///< The writers, divided by their decay since the start.
-
-  WKVLAB_DEVICE DecayedKeys<Algebra, K>& of(int turn) { return decayed[turn % 2]; }
-
-  /// Returns the whole chunk's decay.
-  WKVLAB_DEVICE float put(Channel<Algebra>& x, int turn, int row, float scale, float /*bonus*/,
-                          bool /*is_read*/) {
-    const float whole = x.decay_keys(scale);
-    const float inverse = fast_reciprocal(whole);
-    for_each_key<Algebra>([&](Key key) {
-      of(turn).keys[key].put(row, x.keys[key]);
-      if (is_reader(key)) return;
-      update(x.keys[key], [&](float value, int) { return value * inverse; });
-      undecayed[pair_of(key)].put(row, x.keys[key]);
-    });
-    return of(turn).decay[row] = whole;
-  }
-
-  WKVLAB_DEVICE void hand_over(const Channel<Algebra>& /*x*/, int /*row*/) {}
-
-  /// Each of the first waves has one reader.
-  WKVLAB_DEVICE void score(int turn, int wave) {
-    if (wave >= N) return;
-    Tile sums[N] = {};
-    WKVLAB_UNROLL
-    for (int c = 0; c < K / kTile; ++c) {
-      const auto readers = of(turn).keys[2 * wave].template tile<Side::left>(c);
-      WKVLAB_UNROLL
-      for (int m = 0; m < N; ++m)
-        multiply_add(sums[m], readers, undecayed[m].template tile<Side::right>(c));
-    }
-    for_each_score<Algebra>([&](int n, int m) {
-      if (wave != n) return;
-      if (n + m < 2) {
-        this->scores[n + m * N].put(0, round_to<T>(only_visible<Algebra>(sums[m], reader(n)).at));
-      } else if constexpr (Algebra::kRankOne) {
-        this->inverse.L.put_tile(0, 0, sums[m]);
-      }
-    });
-  }
-
-  WKVLAB_DEVICE void finish(int wave) {
-    if constexpr (Algebra::kRankOne) {
-      if (wave == 0) this->inverse.invert();
-    }
-  }
-};
-
 inline constexpr int kLevels = 4;
 
 /// A level has 8 writers and 8 readers. These are the steps of its i-th.
 WKVLAB_DEVICE int writer_step(int i, int h) { return i + (i & -h); }
 WKVLAB_DEVICE int reader_step(int i, int h) { return writer_step(i, h) + h; }
 
-/// For any decays. At level h, each reader has been decayed back to the start of its block of h
+/// At level h, each reader has been decayed back to the start of its block of h
 /// steps, and each writer on to the end of its block.
 template <class Algebra, int K>
 struct TreeOfAnchors : ScoreTables<Algebra> {
@@ -109,10 +54,8 @@ struct TreeOfAnchors : ScoreTables<Algebra> {
   SharedMatrix<T, K, kTile * N> levels[kLevels];  ///< 8 steps of each reader, then of each writer.
   ChannelRows<K> own_step[N];  ///< Each channel's share in the scores (t, t) of r.
 
-  WKVLAB_DEVICE DecayedKeys<Algebra, K>& of(int /*turn*/) { return decayed; }
-
-  WKVLAB_DEVICE float put(Channel<Algebra>& x, int /*turn*/, int row, float scale, float bonus,
-                          bool is_read) {
+  /// Returns the whole chunk's decay.
+  WKVLAB_DEVICE float put(Channel<Algebra>& x, int row, float scale, float bonus, bool is_read) {
     Series& r = x.keys[Key::r];
     if (scale != 1) update(r, [&](float value, int) { return value * scale; });
     WKVLAB_UNROLL
@@ -140,7 +83,7 @@ struct TreeOfAnchors : ScoreTables<Algebra> {
 
   /// The levels are dealt to the waves. Each gets a branch of its own, in which its levels are
   /// constants and the places of their scores cost nothing to find.
-  WKVLAB_DEVICE void score(int /*turn*/, int wave) {
+  WKVLAB_DEVICE void score(int wave) {
     constexpr int kEach = kLevels / (K / kBand);
     Tile products[kEach];
     WKVLAB_UNROLL

@@ -16,11 +16,11 @@ bool can_stage(const Problem& problem, const PlainArrays<Algebra>& op) {
          op.v.is_packed;
 }
 
-template <class Algebra, int K, bool kIsMild>
+template <class Algebra, int K>
 void launch_paired(const Context& context, const PlainArrays<Algebra>& op, const Sweep& sweep) {
-  launch<typename PairedSweep<Algebra, K, kIsMild>::Shared>(
-      context, paired_sweep<Algebra, K, kIsMild>,
-      sweep.rows() * sweep.heads.H * ceil_div(sweep.columns, K), 2 * K, sweep, op);
+  launch<typename PairedSweep<Algebra, K>::Shared>(
+      context, paired_sweep<Algebra, K>, sweep.rows() * sweep.heads.H * ceil_div(sweep.columns, K),
+      2 * K, sweep, op);
 }
 
 template <class Algebra>
@@ -30,16 +30,8 @@ bool try_sweep(const Problem& problem, const Context& context, const PlainArrays
   if (!can_stage(problem, op) || problem.K > 128 || !outputs.is_packed ||
       outputs.dtype == DType::float16)
     return false;
-  const auto launch_as = [&]<bool kIsMild>(std::bool_constant<kIsMild>) {
-    (problem.K <= 64 ? launch_paired<Algebra, 64, kIsMild>
-                     : launch_paired<Algebra, 128, kIsMild>)(context, op, sweep);
-    return true;
-  };
-  // The sigmoid form is RWKV-7's, and cannot be steep.
-  if constexpr (Algebra::kRankOne) {
-    if (problem.decay == Decay::sigmoid) return launch_as(std::true_type{});
-  }
-  return launch_as(std::false_type{});
+  (problem.K <= 64 ? launch_paired<Algebra, 64> : launch_paired<Algebra, 128>)(context, op, sweep);
+  return true;
 }
 
 template <class Algebra>

@@ -1,5 +1,5 @@
-// The kernels in this folder are the engine's fast path on NVIDIA, for plain bfloat16 arrays in
-// packed rows. The keys come through shared memory, by copies that run in the background, and a
+// The kernels in this folder take what those of fused/ leave, on NVIDIA, for plain bfloat16 arrays
+// in packed rows. The keys come through shared memory, by copies that run in the background, and a
 // thread takes the 16 steps of one channel. Its decays are then running products in its own
 // registers, at any strength, and it needs few enough of those for twice as many waves to be
 // resident. They run the same algebra as the general kernels and leave the same trail, so any two

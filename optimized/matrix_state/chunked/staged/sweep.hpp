@@ -18,10 +18,10 @@ namespace wkvlab::WKVLAB_TARGET::chunked::staged {
 
 /// Heads are padded with zeros to K, and cut into slices of K columns. A wave of the keys' team has
 /// a band of channels, and one of the state's a band of columns.
-template <class Algebra, int K, bool kIsMild>
+template <class Algebra, int K>
 class PairedSweep {
   static constexpr int kTeam = K / kBand;
-  using Anchors = std::conditional_t<kIsMild, OneAnchor<Algebra, K>, TreeOfAnchors<Algebra, K>>;
+  using Anchors = TreeOfAnchors<Algebra, K>;
 
  public:
   struct Shared {
@@ -106,8 +106,8 @@ class PairedSweep {
       fetch_values(table(shared_.values, chunk, wave), sweep_.reversed ? op_.y : op_.v);
       if (Algebra::kRankOne && op_.w_offset)
         update(x.decay, [&](float w, int) { return w + w_offset; });
-      to_decay(kIsMild ? Decay::sigmoid : heads_.decay, chunk, x.decay);
-      span_decay *= shared_.anchors.put(x, turn, row, heads_.scale, bonus, is_read());
+      to_decay(heads_.decay, chunk, x.decay);
+      span_decay *= shared_.anchors.put(x, row, heads_.scale, bonus, is_read());
       finish_copies();
       meet();
 
@@ -141,7 +141,7 @@ class PairedSweep {
     Anchors& anchors = shared_.anchors;
     WKVLAB_NO_UNROLL
     for (int turn = 0; turn < walk_.chunks; ++turn, feedback.offset += stride) {
-      if (is_read()) anchors.score(turn, walk_.wave);
+      if (is_read()) anchors.score(walk_.wave);
       Values<T, 2> values;
       WKVLAB_UNROLL
       for (int slab = 0; slab < 2; ++slab)
@@ -155,7 +155,7 @@ class PairedSweep {
       const auto keep = [&](int slab, const RoundedTile<T>& z) {
         feedback.put(first_tile / 2 * 2 + slab, z);
       };
-      Tables tables{anchors.of(turn).keys, anchors.of(turn).decay, anchors.scores, anchors.inverse};
+      Tables tables{anchors.decayed.keys, anchors.decayed.decay, anchors.scores, anchors.inverse};
       const ChunkScores<Algebra, T, Tables, decltype(keep)> scores{tables, keep};
       Sums<2> outputs;
       if constexpr (kReversed) {
@@ -186,10 +186,10 @@ class PairedSweep {
   const Walk<T, K, 1, 2> walk_;
 };
 
-template <class Algebra, int K, bool kIsMild>
+template <class Algebra, int K>
 __global__ void WKVLAB_LAUNCH_BOUNDS(2 * K, K == 64 ? 4 : 1)
     paired_sweep(WKVLAB_BY_VALUE const Sweep sweep, WKVLAB_BY_VALUE const PlainArrays<Algebra> op) {
-  using Block = PairedSweep<Algebra, K, kIsMild>;
+  using Block = PairedSweep<Algebra, K>;
   if constexpr (arch::kHasMatrixCores)
     Block(sweep, op, block_shared<typename Block::Shared>()).run();
 }

@@ -20,7 +20,6 @@ namespace wkvlab::WKVLAB_TARGET::chunked::fused {
 struct DecayFactors {
   Tile lambda, slope;
 
-  /// For the raw or log form.
   WKVLAB_DEVICE DecayFactors(Decay form, const Tile& w) {
     const bool is_raw = form == Decay::raw;
     WKVLAB_UNROLL
@@ -29,6 +28,16 @@ struct DecayFactors {
       lambda.at[e] = fast_exp(log_lambda);
       // By w = 80, λ is long since zero; the cap only keeps exp(w) finite.
       slope.at[e] = lambda.at[e] * (is_raw ? fmaxf(log_lambda, -5e34F) : 1);
+    }
+    if (__builtin_expect(is_raw || form == Decay::log, 1)) return;
+    WKVLAB_UNROLL
+    for (int e = 0; e < arch::kElements; ++e) {
+      const float share = fast_reciprocal(1 + fast_exp(-w.at[e]));
+      const float rest = fast_reciprocal(1 + fast_exp(w.at[e]));
+      const float log_lambda = -static_cast<float>(kSigmoidRange) * share;
+      const bool is_factor = form == Decay::factor;
+      lambda.at[e] = is_factor ? w.at[e] : fast_exp(log_lambda);
+      slope.at[e] = is_factor ? 1 : lambda.at[e] * log_lambda * rest;
     }
   }
 };
