@@ -11,6 +11,7 @@ from harness import Problem, Subject, assert_same_bits, marks_of
 from wkvlab import emulator
 
 DECAY = {"wkv6": "raw", "wkv7": "sigmoid"}
+CHUNKED = ("gpu.chunked", "emulated.chunked")
 
 
 def subjects(*rungs):
@@ -122,3 +123,13 @@ def test_heads_with_a_steep_step_are_left_to_other_kernels(kernel, decay, dtype,
     y = problem.assert_accurate(kernel, "cpu")["y"]
     assert_same_bits({"0": y[0], "1": y[1, :, 1]}, {"0": mild[0], "1": mild[1, :, 1]})
     assert (y[1, : T - 16, 0] != mild[1, : T - 16, 0]).any(), "the same kernel took both calls"
+
+
+@pytest.mark.parametrize("kernel", [pytest.param(x, marks=marks_of(x, "wkv6")) for x in CHUNKED])
+@pytest.mark.parametrize("decay", ["log", "factor", "sigmoid"])
+@pytest.mark.parametrize("w_dtype", ["bfloat16", "float32"])
+def test_a_masked_step_does_not_decay_in_any_form(kernel, decay, w_dtype):
+    subject = Subject("wkv6", kernel, "bfloat16")
+    inputs = subject.inputs(B=1, T=67, H=1, K=32, decay=decay)
+    inputs["w"] = inputs["w"].astype(w_dtype)
+    subject.assert_accurate(inputs, decay=decay, mask=np.arange(67)[None] % 3 != 1)
