@@ -16,6 +16,7 @@
 #include "reference/rope/rope.hpp"
 #include "reference/rwkv7_time_mix/rwkv7_time_mix.hpp"
 #include "reference/sample/sample.hpp"
+#include "reference/segment_sum/segment_sum.hpp"
 #include "reference/squared_relu/squared_relu.hpp"
 #include "reference/token_shift/token_shift.hpp"
 #include "reference/wkv4/wkv4.hpp"
@@ -43,6 +44,7 @@ std::span<const Op* const> all_ops() {
                                  &rwkv7_time_mix::op(),
                                  &squared_relu::op(),
                                  &cross_entropy::op(),
+                                 &segment_sum::op(),
                                  &linear::op(),
                                  &linear::projections_op(),
                                  &sample::op()};

@@ -15,7 +15,7 @@ from wkvlab.checking.samples import random_inputs
 from wkvlab.core.registry import Kernel, KernelRefused, kernels
 from wkvlab.core.threads import get_num_threads, set_num_threads
 from wkvlab.models import load
-from wkvlab.ops.blocks import cross_entropy, norm_blend, rwkv7_time_mix, squared_relu
+from wkvlab.ops.blocks import cross_entropy, norm_blend, rwkv7_time_mix, segment_sum, squared_relu
 from wkvlab.ops.chunked import chunked_form
 from wkvlab.ops.decoding import linear, rwkv7_projections, sample
 from wkvlab.ops.delta_family import delta_rule, gla
@@ -55,6 +55,7 @@ __all__ = [
     "rwkv7_projections",
     "rwkv7_time_mix",
     "sample",
+    "segment_sum",
     "set_num_threads",
     "squared_relu",
     "token_shift",

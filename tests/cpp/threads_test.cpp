@@ -7,6 +7,7 @@
 #include <future>
 #include <numeric>
 
+#include "reference/core/check.hpp"
 #include "tests/cpp/each_kernel.hpp"
 
 namespace wkvlab::tests {
@@ -39,6 +40,14 @@ std::vector<Setting> large_settings(const Op& op) {
   if (op.name == "cross_entropy") {
     return {
         {.name = "by rows", .sizes = {.B = 40, .C = 9000}, .per_row = std::vector<Index>(40, 7)}};
+  }
+  if (op.name == "segment_sum") {
+    Call call{.op = &op};
+    set_whole(call, op.settings.front(), 9);
+    return {{.name = "by rows",
+             .sizes = {.C = 70000, .L = 6, .N = 9},
+             .per_row = {3, 0, 3, 8, 3, 0},
+             .options = call.settings}};
   }
   if (op.name == "squared_relu")
     return {{.name = "by rows", .sizes = {.B = 2, .T = 300, .C = 2000}}};

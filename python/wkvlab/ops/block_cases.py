@@ -25,6 +25,11 @@ def draw_targets(inputs: Named, sizes: Named, rng: np.random.Generator) -> Named
     return {"targets": targets}
 
 
+def draw_ids(inputs: Named, sizes: Named, rng: np.random.Generator) -> Named:
+    """As in a text, a few are frequent and many do not occur."""
+    return {"ids": (rng.zipf(1.3, sizes["L"]) + 1) % sizes["N"]}
+
+
 def _without(*names: str) -> Draw:
     return lambda inputs, sizes, rng: dict.fromkeys(names)
 
@@ -79,5 +84,14 @@ CROSS_ENTROPY = Cases(
     large=(
         Case("the World vocabulary", {"B": 7, "C": 65536}),
         Case("the Pile's vocabulary", {"B": 4, "C": 50277}),
+    ),
+)
+
+SEGMENT_SUM = Cases(
+    quick=(Case("packs", {"L": 9, "C": 16, "N": 12}, {"segments": 12}),),
+    awkward=(Case("frequent ids", {"L": 300, "C": 3, "N": 5}, {"segments": 7}),),
+    large=(
+        Case("bytes", {"L": 5000, "C": 64, "N": 256}, {"segments": 256}),
+        Case("the World vocabulary", {"L": 2048, "C": 8, "N": 65536}, {"segments": 65536}),
     ),
 )

@@ -176,3 +176,18 @@ def cross_entropy(logits: Array, targets: Indices, *, kernel: str = "auto") -> t
     """
     options = plain_options("cross_entropy", kernel)
     return apply(Request("cross_entropy", (logits,), (targets,), options))
+
+
+@implements(
+    cases=block_cases.SEGMENT_SUM,
+    sample_sizes={"L": "T", "N": 5},
+    draw=block_cases.draw_ids,
+    derive=lambda sizes, settings: {"N": settings["segments"]},
+)
+def segment_sum(x: Array, ids: Indices, segments: int, *, kernel: str = "auto") -> Array:
+    """Adds each row of `x` [L,C] to the row of the result [segments,C] that `ids` [L] names.
+
+    It is the gradient of an embedding's table, where `x` is that of the embedded tokens.
+    """
+    options = plain_options("segment_sum", kernel, segments)
+    return apply(Request("segment_sum", (x,), (ids,), options))[0]

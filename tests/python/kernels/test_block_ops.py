@@ -165,6 +165,29 @@ def test_cross_entropy_of_extreme_and_equal_logits(op, kernel):
     assert relative_error(d_logits[0], (np.eye(300)[5] - np.eye(300)[290]) / 2) < 1e-6
 
 
+@each_kernel("segment_sum", reference=True)
+def test_segment_sum_counts_each_row_once(op, kernel):
+    ids = np.random.default_rng(0).permutation(np.repeat([0, 2, 3, 6], [32, 1, 1000, 70]))
+    x = np.float32([np.ones(len(ids)), np.arange(len(ids))]).T
+    expected = [np.bincount(ids, column, 8) for column in x.T]
+    np.testing.assert_array_equal(wkvlab.segment_sum(x, ids, 8, kernel=kernel).T, expected)
+    np.testing.assert_array_equal(wkvlab.segment_sum(x[:0], [], 2, kernel=kernel), [[0, 0]] * 2)
+
+
+@pytest.mark.parametrize(
+    ("ids", "segments", "message"),
+    [
+        ([0, 3], 3, r"ids\[1\] must be in \[0, 3\), got 3"),
+        ([-1, 0], 3, r"ids\[0\] must be in \[0, 3\), got -1"),
+        ([0], 3, "ids must have shape"),
+        ([0, 0], 0, "segments must be at least 1"),
+    ],
+)
+def test_segment_sum_refuses(ids, segments, message):
+    with pytest.raises(ValueError, match=message):
+        wkvlab.segment_sum(np.ones((2, 4)), ids, segments)
+
+
 @each_kernel("squared_relu", reference=True)
 def test_the_squared_relu_keeps_a_nan(op, kernel):
     y = wkvlab.squared_relu(np.float32([[[-np.inf, -2, 3, np.nan]]]), kernel=kernel)
