@@ -12,7 +12,7 @@ an op is given the pair (tensor, shape) in place of ``tensor.view(shape)``. The 
 pair comes in the tensor's own shape.
 """
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -32,6 +32,8 @@ Tensors = Sequence[Any]
 # A smaller product is kept, since launching it again would cost more than its memory is worth.
 _LEAST_BYTES_TO_RECOMPUTE = 2**25
 
+_ZERO_ROWS: dict[tuple[int, torch.dtype, torch.device], Tensor] = {}
+
 _PLAIN = (Tensor, nn.Parameter)
 _SQUARE = Options(None, 1.0, False, None, "auto", (0,))
 _SQUARE_FROM_OUTPUT = _SQUARE._replace(settings=(1,))
@@ -47,11 +49,11 @@ def is_plain(layer: nn.Module) -> bool:
     )
 
 
-def is_eager_training(x: Tensor) -> bool:
-    """Whether `x` is a plain [B,T,C], and nothing but autograd will look at what is done to it."""
+def is_eager_training(x: Tensor, ndim: int = 3) -> bool:
+    """Whether `x` is a plain tensor, and nothing but autograd will look at what is done to it."""
     if private.is_watched() or private.is_in_forward_mode() or not torch.is_grad_enabled():
         return False
-    return type(x) in _PLAIN and x.ndim == 3 and not x.is_meta and x.numel() > 0
+    return type(x) in _PLAIN and x.ndim == ndim and not x.is_meta and x.numel() > 0
 
 
 def members(module: nn.Module, names: Sequence[str]) -> list[Any]:
@@ -105,6 +107,30 @@ def _kept(ctx: Any) -> list[list[Any]]:
     return groups
 
 
+def _backward_pass(backward: Callable[..., Tensors]) -> Callable[..., Tensors]:
+    """It has no derivative, and keeps the forward pass's dtypes even if called under autocast."""
+    once: Callable[..., Tensors] = once_differentiable(backward)
+
+    def run(ctx: Any, *cotangents: Any) -> Tensors:
+        if not private.is_autocasting():
+            return (once if torch.is_grad_enabled() else backward)(ctx, *cotangents)
+        with torch.autocast("cpu", enabled=False), torch.autocast("cuda", enabled=False):
+            return once(ctx, *cotangents)
+
+    return run
+
+
+def _zeros(shape: Sequence[int], dtype: torch.dtype, device: torch.device) -> Tensor:
+    """One row, broadcast. The rows are kept for good, since a graph may have captured them."""
+    key = shape[-1], dtype, device
+    if (row := _ZERO_ROWS.get(key)) is None:
+        if device.type == "cuda" and torch.cuda.is_current_stream_capturing():
+            row = torch.zeros(shape[-1], dtype=dtype, device=device)
+        else:  # a copy waits until it is done, so any stream may read it
+            row = _ZERO_ROWS[key] = torch.zeros(shape[-1], dtype=dtype, device="cpu").to(device)
+    return row.expand(shape)
+
+
 def _in_shape(shape: Sequence[int], tensors: Tensors) -> list[Any]:
     return [(x, shape) for x in tensors]
 
@@ -120,20 +146,21 @@ def _blend_request(call: Call, terms: Tensors, weights: Tensors, options: Option
 def _blend(ctx: Any, call: Call, inputs: Tensors, mixes: Tensors) -> tuple[Any, ...]:
     """`inputs` is (x, residual, state, weight, bias).
 
-    Returns the blends as matrices, the stream, the final state, and what to keep.
+    Returns the blends of any mixes as matrices, the stream, the final state, and what to keep.
     """
     x, residual, state, *norm = inputs
     shape, weights = x.shape, (*norm, *mixes, state)
     dtype = None if call.dtype is None else dtype_name(call.dtype)
     options = Options(None, 1.0, False, dtype, "auto", (call.eps, 0))
     request = _blend_request(call, (x, residual), weights, options)
-    shapes = *[(-1, shape[2])] * len(MIX_NAMES), None, None
+    shapes = (*[(-1, shape[2])] * len(MIX_NAMES), None, None) if mixes else None
     outputs, saved, kernel = _core.forward(ARRAYS, request, True, None, shapes)
     stream, final = outputs[-2:]
-    if stream is None and norm[0] is not None:
+    if stream is None and mixes and norm[0] is not None:
         stream = x  # so that the op adds the stream's gradient, and autograd need not
     ctx.blend = kernel, outputs[0].dtype, shape, residual is not None, stream is not None
-    return outputs[: len(mixes)], stream, final, (saved, x if stream is None else stream, *weights)
+    kept = saved, x if stream is None else stream, *weights
+    return outputs[: len(mixes) or 1], stream, final, kept
 
 
 def _blend_gradients(
@@ -144,10 +171,10 @@ def _blend_gradients(
     saved, total, *weights = kept
     terms, shares = (total, None), False
     if has_stream:  # the sum stands for the residual, and zeros for x
-        terms = total.new_zeros(shape[2], dtype=dtype).expand(shape), total
+        terms = _zeros(shape, dtype, total.device), total
         shares = total.dtype is dtype or not has_residual  # so that one gradient serves both
         if d_stream is None:
-            d_stream = total.new_zeros(()).expand(shape)
+            d_stream = _zeros(shape, total.dtype, total.device)
     options = Options(None, 1.0, False, None, kernel, (ctx.call.eps, int(shares)))
     request = _blend_request(ctx.call, terms, weights, options)
     absent = [None] * (len(MIX_NAMES) - len(d_blends))
@@ -166,6 +193,23 @@ def _as_rows(cotangent: Tensor | None, rows: Tensor, weight: Tensor) -> Tensor:
     return rows.new_zeros(shape) if cotangent is None else cotangent.reshape(shape)
 
 
+class Norm(torch.autograd.Function):
+    """A layer norm at either end of a model. Takes (call, x, residual, None, weight, bias)."""
+
+    @staticmethod
+    def forward(ctx: Any, call: Call, *inputs: Any) -> Tensor:
+        (h,), _, _, kept = _blend(ctx, call, inputs, ())
+        _keep(ctx, call, kept)
+        return h  # type: ignore[no-any-return]
+
+    @staticmethod
+    @_backward_pass
+    def backward(ctx: Any, dh: Tensor | None) -> Tensors:
+        if dh is None:
+            return (None,) * 6
+        return None, *_blend_gradients(ctx, _kept(ctx)[0], [dh], None, None)[0]
+
+
 class ChannelMix(torch.autograd.Function):
     """Takes (call, x, residual, state, the norm's weight and bias, x_k, key, value)."""
 
@@ -179,7 +223,7 @@ class ChannelMix(torch.autograd.Function):
         return linear(square, value), stream, final
 
     @staticmethod
-    @once_differentiable
+    @_backward_pass
     def backward(ctx: Any, dy: Any, d_stream: Any, d_final: Any) -> Tensors:
         of_blend, (xk, square, key, value) = _kept(ctx)
         shape, rows = square.shape, square.flatten(0, 1)
@@ -257,7 +301,7 @@ class TimeMix(torch.autograd.Function):
         return linear(y, matrices[3]), stream, shift, final, own_values
 
     @staticmethod
-    @once_differentiable
+    @_backward_pass
     def backward(ctx: Any, *cotangents: Any) -> Tensors:
         d_out, d_stream, d_shift, d_final, d_own_values = cotangents
         of_blend, blends, rkv, lefts, products, vectors, of_op, y, matrices, pairs = _kept(ctx)
@@ -280,10 +324,6 @@ class TimeMix(torch.autograd.Function):
 
         d_blends: list[Any] = [None] * len(blends)
         d_matrices, d_pairs = [], []
-        for j, i in enumerate((_R, _K, _V)):
-            d = found[j]
-            d_matrices.append(d.t().mm(blends[i]) if wanted[j] else None)
-            d_blends[i] = d.mm(matrices[j])
         d_products = *found[3:6], found[14]
         for j, left in enumerate(lefts):
             (i, _, gradient), down, up = _LOW_RANKS[j], pairs[2 * j], pairs[2 * j + 1]
@@ -291,9 +331,17 @@ class TimeMix(torch.autograd.Function):
             d_left = gradient(linear(d, up), left) if gradient else linear(d, up)
             d_pairs.append(blends[i].t().mm(d_left) if wanted[4 + 2 * j] else None)
             d_pairs.append(left.t().mm(d) if wanted[5 + 2 * j] else None)
-            d_blends[i] = d_blends[i].addmm_(d_left, down.t()) if i == _V else linear(d_left, down)
+            d_blends[i] = linear(d_left, down)
+        for j, i in enumerate((_R, _K, _V)):
+            d = found[j]
+            d_matrices.append(d.t().mm(blends[i]) if wanted[j] else None)
+            so_far = d_blends[i]  # a large product adds to it while it computes, at little cost
+            d_blends[i] = d.mm(matrices[j]) if so_far is None else so_far.addmm_(d, matrices[j])
 
         d_inputs, d_mixes = _blend_gradients(ctx, of_blend, d_blends, d_stream, d_shift)
         d_vectors = *found[6:13], found[15]
         d_weights = *d_mixes, *d_vectors, *d_matrices, d_output, *d_pairs
         return None, *d_inputs, found[16], found[13], *d_weights
+
+
+apply_time_mix = private.eager_apply(TimeMix)  # it has some thirty arguments

@@ -12,6 +12,7 @@ import torch.distributed as dist
 from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
+from wkvlab.adapters.torch import private
 from wkvlab.adapters.torch.arrays import host_tensor
 from wkvlab.core.request import Indices, Precision
 from wkvlab.models import saving
@@ -20,11 +21,12 @@ from wkvlab.models.checkpoint import read_checkpoint
 from wkvlab.models.fingerprint import Digest, Fingerprint, digest
 from wkvlab.models.state import State
 from wkvlab.torch import initialization
+from wkvlab.torch.embedding import embed
 from wkvlab.torch.losses import IGNORED, head_loss
 from wkvlab.torch.rwkv7_layers import (
     RWKV7Block,
     Sequences,
-    norm_blend,
+    end_norm,
     product_dtype,
     require_sizes,
 )
@@ -190,6 +192,13 @@ class RWKV7(nn.Module):
         groups = [group for group in (plain, fast, decayed) if group["params"]]
         return groups if lr is None else [g | {"lr": lr * g["my_lr_scale"]} for g in groups]
 
+    def zero_grad(self, set_to_none: bool = True) -> None:
+        """As any module's, in a fraction of the time."""
+        if set_to_none:
+            private.drop_gradients(self)
+        else:
+            super().zero_grad(set_to_none)
+
     def tune_state(self) -> dict[str, nn.Parameter]:
         """Freezes every weight, and gives each layer an initial state `att.time_state` to learn.
 
@@ -264,7 +273,7 @@ class RWKV7(nn.Module):
             else:
                 x, final, v_first, residual = block(*arguments)
             finals.append(final)
-        x = norm_blend(x, (), self.ln_out, residual, None, sequences, product_dtype(x))[0][0]
+        x = end_norm(x, self.ln_out, residual, sequences, product_dtype(x))
         time_shift, wkv, channel_shift = [torch.stack(part) for part in zip(*finals, strict=True)]
         state = State(time_shift, wkv, channel_shift, self._in_words, self._stamp, set())
         if targets is not None:
@@ -292,7 +301,7 @@ class RWKV7(nn.Module):
         if tokens.ndim != 2:
             raise ValueError(f"tokens must have shape [B, T], got {list(tokens.shape)}")
         try:
-            return self.emb(tokens)  # type: ignore[no-any-return]
+            return embed(self.emb, tokens)
         except IndexError:  # on the CPU. Looking first would make a GPU wait.
             size = self.architecture.vocab_size
             raise IndexError(

@@ -102,6 +102,21 @@ def norm_blend(
     return blends, _stream(x, stream, norm), final
 
 
+def end_norm(
+    x: Tensor,
+    norm: nn.LayerNorm,
+    residual: Tensor | None,
+    sequences: Sequences,
+    dtype: torch.dtype | None,
+) -> Tensor:
+    """``norm(x + residual)``, before the first block or after the last."""
+    if sequences.context_group is not None or not by_hand.is_eager_training(x):
+        return norm_blend(x, (), norm, residual, None, sequences, dtype)[0][0]
+    weight, bias, eps = _parts(norm)
+    call = by_hand.Call.of(x, sequences.mask, sequences.cu_seqlens, eps, dtype)
+    return by_hand.Norm.apply(call, x, residual, None, weight, bias)  # type: ignore[no-any-return]
+
+
 def _parts(norm: nn.LayerNorm | None) -> tuple[Tensor | None, Tensor | None, float]:
     if norm is None:
         return None, None, 1.0
@@ -267,7 +282,7 @@ class RWKV7TimeMix(nn.Module):
             matrices += by_hand.members(self, ("v1", "v2"))
             (v_first,) = _cast([v_first], dtype)
         inputs = x, residual, shift, *norm_weights, wkv, v_first
-        return by_hand.TimeMix.apply(call, *inputs, *vectors, *_cast(matrices, dtype))  # type: ignore[no-any-return]
+        return by_hand.apply_time_mix(call, *inputs, *vectors, *_cast(matrices, dtype))  # type: ignore[no-any-return]
 
 
 class RWKV7ChannelMix(nn.Module):
@@ -354,7 +369,7 @@ class RWKV7Block(nn.Module):
         With `defer`, its last addition is left to the next block, where it costs less.
         """
         if self.ln0 is not None:
-            x = norm_blend(x, (), self.ln0, residual, None, sequences, None)[0][0]
+            x = end_norm(x, self.ln0, residual, sequences, None)
             residual = None
         att = self.att(x, v_first, state and state[:2], sequences, self.ln1, residual)
         ffn = self.ffn(att.x, state and state[2], sequences, self.ln2, att.residual)

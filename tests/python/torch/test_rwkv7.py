@@ -27,7 +27,7 @@ def mean_loss(logits, targets):
 @pytest.mark.parametrize("way", ["by hand", "recomputing", "op by op"])
 def test_the_fused_model_is_the_plain_equations(monkeypatch, way):
     if way == "op by op":
-        monkeypatch.setattr(by_hand, "suits", lambda *_: False)
+        monkeypatch.setattr(by_hand, "is_eager_training", lambda _: False)
     if way == "recomputing":
         monkeypatch.setattr(by_hand, "_LEAST_BYTES_TO_RECOMPUTE", 0)
     model, (tokens, targets) = small_model(), batch()
@@ -111,6 +111,14 @@ def test_by_hand_is_op_by_op_for_a_loss_on_the_state_too(monkeypatch, autocast):
     assert_alike(got, expected, 0.01 if autocast else 1e-5)
 
 
+def test_autocast_around_the_backward_pass_alone_changes_nothing_in_the_blocks():
+    model, (tokens, _) = small_model(torch.float32), batch()
+    expected = gradients(model, model.hidden(tokens)[0].sin().sum())
+    loss = model.hidden(tokens)[0].sin().sum()
+    with torch.autocast("cpu", torch.bfloat16):
+        assert_alike(gradients(model, loss), expected)
+
+
 def test_vectors_may_have_gaps_or_be_computed():
     model, (tokens, targets) = small_model(), batch()
     expected = gradients(model, model.loss(tokens, targets)[0])
@@ -135,6 +143,23 @@ def test_a_vector_of_the_wrong_size_is_refused(extra, error, message):
     w0.data = w0.new_zeros(1, 1, w0.numel() + extra)
     with pytest.raises(error, match=message):
         model(batch()[0])
+
+
+def test_an_embedding_keeps_its_own_options():
+    model, (tokens, targets) = small_model(), batch()
+    word = int(tokens[0, 0])
+    assert gradients(model, model.loss(tokens, targets)[0])["emb.weight"][word].any()
+    model.emb.padding_idx = word
+    assert not gradients(model, model.loss(tokens, targets)[0])["emb.weight"][word].any()
+
+
+def test_zero_grad_reaches_every_parameter():
+    model, (tokens, targets) = small_model(), batch()
+    model.loss(tokens, targets)[0].backward()
+    model.zero_grad(set_to_none=False)
+    assert not any(x.grad.any() for x in model.parameters() if x.requires_grad)
+    model.zero_grad()
+    assert all(x.grad is None for x in model.parameters())
 
 
 def test_a_hook_on_a_linear_layer_runs():

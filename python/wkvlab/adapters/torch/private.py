@@ -59,6 +59,21 @@ def member(module: torch.nn.Module, name: str) -> Any:
     return module._modules[name] if name in module._modules else getattr(module, name)
 
 
+def drop_gradients(module: torch.nn.Module) -> None:
+    """`zero_grad`, without making each parameter's name on the way to it."""
+    for parameter in module._parameters.values():
+        if parameter is not None:
+            parameter.grad = None
+    for child in module._modules.values():
+        if child is not None:
+            drop_gradients(child)
+
+
+def eager_apply(function: type[torch.autograd.Function]) -> Any:
+    """`function.apply`, without its search of the arguments for torch.func's wrappers."""
+    return super(torch.autograd.Function, function).apply
+
+
 def has_hooks(module: torch.nn.Module) -> bool:
     """Whether calling the module would do more than its `forward`."""
     every = torch.nn.modules.module
