@@ -10,6 +10,8 @@ namespace wkvlab::WKVLAB_TARGET::linear {
 namespace {
 
 constexpr int kThreads = 512;
+/// Enough for a shallow matrix by columns, and the next kernel then has room to start early.
+constexpr int kFewThreads = 128, kShallow = 256;
 constexpr int kResultsByRows = 16;  ///< For each block.
 constexpr int kMostPacks = 4;       ///< Of columns, side by side in a block.
 constexpr int kAhead = 4;           ///< Loads that a thread has in flight.
@@ -22,6 +24,16 @@ using Words = Pack<std::uint32_t, 4>;
 template <class T>
 WKVLAB_DEVICE Words load_words(const T* from) {
   return load_pack<4>(reinterpret_cast<const std::uint32_t*>(from));
+}
+
+/// For weights that are read once: the cache drops them first, and keeps what else a step needs.
+template <class T>
+WKVLAB_DEVICE Words load_passing(const T* from) {
+#if defined(__CUDA_ARCH__)
+  return bits_as<Words>(__ldcs(reinterpret_cast<const uint4*>(from)));
+#else
+  return load_words(from);
+#endif
 }
 
 /// log₂ of the packs of columns that lie side by side in a block. A deep matrix needs all the
@@ -58,7 +70,7 @@ WKVLAB_DEVICE void by_rows(const Job<T>& job, const T* x, T* y, int block) {
       Words inputs[kAhead] = {};
       WKVLAB_UNROLL
       for (int j = 0; j < kAhead; ++j) {
-        if (first + j * kStep < job.depth) w[j] = load_words(weights + first + j * kStep);
+        if (first + j * kStep < job.depth) w[j] = load_passing(weights + first + j * kStep);
         if (first + j * kStep < job.depth) inputs[j] = load_words(x + first + j * kStep);
       }
       WKVLAB_UNROLL
@@ -109,6 +121,18 @@ class Active {
   std::uint32_t bits_ = 0;
 };
 
+/// Blocks read narrow strips of the columns, and memory is faster for whole ones. So each asks the
+/// cache for the active columns in its share of the depth, unless they are many.
+template <class T>
+WKVLAB_DEVICE void prefetch_active(const Job<T>& job, const T* x, int block, int share) {
+  if (wave_index() * kWaveSize >= share) return;
+  const int c = block * share + thread_index();
+  const bool is_active = thread_index() < share && c < job.depth && widen(x[c]) != 0;
+  if (sum_over_lanes(is_active ? 1 : 0, kWaveSize) <= kWaveSize / 4 && is_active) {
+    prefetch_range(job.weight + c * job.weight_stride, job.width * static_cast<int>(sizeof(T)));
+  }
+}
+
 /// A thread takes a pack of results, and some of the inputs.
 template <class T>
 WKVLAB_DEVICE void by_columns(const Job<T>& job, const T* x, T* y, int block) {
@@ -116,7 +140,7 @@ WKVLAB_DEVICE void by_columns(const Job<T>& job, const T* x, T* y, int block) {
   const int packs = 1 << log_packs;
   const int pack = thread_index() & (packs - 1);
   const int n = (block * packs + pack) * kPack<T>;
-  const int stride = (kThreads >> log_packs) * kPack<T>;
+  const int stride = static_cast<int>(blockDim.x >> log_packs) * kPack<T>;
 
   float sums[kPack<T>] = {};
   WKVLAB_NO_UNROLL
@@ -155,7 +179,9 @@ WKVLAB_DEVICE void by_columns(const Job<T>& job, const T* x, T* y, int block) {
   if (thread_index() >= packs * kPack<T> || result >= job.width) return;
   float sum = 0;
   WKVLAB_UNROLL
-  for (const auto& part : shared.of_wave) sum += part[thread_index()];
+  for (int i = 0; i < kThreads / kWaveSize; ++i) {
+    if (i * kWaveSize < static_cast<int>(blockDim.x)) sum += shared.of_wave[i][thread_index()];
+  }
   y[result] = narrow<T>(activate(job.activation, sum));
 }
 
@@ -168,8 +194,9 @@ __global__ void WKVLAB_LAUNCH_BOUNDS(kThreads, 2) stream(WKVLAB_BY_VALUE const J
   T* y = job.y + Index{row} * job.width;
   const int columns = block / jobs.rows;
   wait_for_earlier_kernels();
-  if (job.by_columns) return by_columns(job, x, y, columns);
-  by_rows(job, x, y, columns);
+  if (!job.by_columns) return by_rows(job, x, y, columns);
+  if (job.lines_ahead == 0) prefetch_active(job, x, columns, job.share * jobs.rows);
+  by_columns(job, x, y, columns);
 }
 
 template <class T>
@@ -182,7 +209,10 @@ Index blocks_of(const Product& product) {
 template <class T>
 void multiply_as(const Products& products, const Context& context) {
   const auto jobs = Jobs<T>::of(products, blocks_of<T>);
-  launch_early<Sums>(context, stream<T>, jobs.blocks, kThreads, jobs);
+  const bool are_shallow = std::ranges::all_of(products, [](const Product& each) {
+    return !has_packed_rows(each.weight) && each.depth() <= kShallow;
+  });
+  launch_early<Sums>(context, stream<T>, jobs.blocks, are_shallow ? kFewThreads : kThreads, jobs);
 }
 
 void multiply(const Call& call, const Products& products, const Context& context) {
