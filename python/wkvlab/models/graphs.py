@@ -5,10 +5,12 @@ to their values, and is good for as long as the same arrays lie at the same addr
 its key says.
 """
 
+import math
 import threading
 from collections import OrderedDict
 from collections.abc import Callable, Hashable, Iterator
 from contextlib import contextmanager
+from dataclasses import replace
 from typing import Any, NamedTuple
 
 from wkvlab.core.request import Array
@@ -91,7 +93,7 @@ class Graphs:
         The key must tell all that it depends on besides its arguments, the pool and the weights.
         """
         inputs, parts = [*self.recorder.padded(x, slots), *bounds], parts_of(pool)
-        shapes = [(each.shape, each.dtype) for each in inputs]
+        shapes = [each.shape for each in inputs]  # ids of any integer type share a graph
         key = (key, self.recorder.settings(), self.recorder.addresses(parts), *shapes)
         with self._turn():
             calls = self._seen.get(key, 0)
@@ -108,25 +110,35 @@ class Graphs:
             _remember(self._graphs, key, graph, MOST_GRAPHS)
             for own, given in zip(graph.inputs, inputs, strict=True):
                 own[...] = given
-            self.recorder.note_writes([*parts, *graph.inputs])
-            return maths.dense_copy(graph.replay()[: len(x)])
+            try:
+                return maths.dense_copy(graph.replay()[: len(x)])
+            finally:  # afterwards, so that a GPU does not wait for it
+                self.recorder.note_writes([*parts, *graph.inputs])
 
     @contextmanager
-    def pool_of(
-        self, state: State, slots: int, new_state: Callable[[int], State]
-    ) -> Iterator[State]:
+    def pool_of(self, state: State, slots: int) -> Iterator[State]:
         """A pool at addresses that graphs already know. Its first slots are copies of `state`."""
         with self._turn():
             pool, self._spare = self._spare, None
         if pool is None or len(pool) < slots:
-            with self.recorder.lasting(), self._placement.no_gradients():
-                pool = new_state(slots)
+            with self.recorder.lasting():
+                pool = self._new_pool(state, slots)
         for own, given in zip(parts_of(pool), parts_of(state), strict=True):
             own[:, :slots] = given
+        pool.fingerprint = state.fingerprint
         yield pool
         with self._turn():
             self.recorder.note_writes(parts_of(pool))
             self._spare = pool if is_small(pool) else None
+
+    def _new_pool(self, like: State, slots: int) -> State:
+        """In one piece: one too large to keep then tends to get its address, and graphs, back."""
+        shapes = [(len(part), slots, *part.shape[2:]) for part in parts_of(like)]
+        rest, parts = self._placement.zeros(sum(map(math.prod, shapes))), {}
+        for name, shape in zip(State.PARTS, shapes, strict=True):
+            size = math.prod(shape)
+            parts[name], rest = rest[:size].reshape(shape), rest[size:]
+        return replace(like, **parts, interrupted=set())
 
     @contextmanager
     def _turn(self) -> Iterator[None]:

@@ -61,7 +61,10 @@ class Placement:
 
     def indices(self, array: Array) -> Array:
         """Integers on the device, which is not waited for."""
-        return maths.moved(np.asarray(array, np.int64), like=self.zeros(0))
+        ids = np.asarray(array, np.int64, order="C")
+        if self.framework == "numpy":
+            return ids
+        return importlib.import_module("torch").from_numpy(ids).to(self.device, non_blocking=True)
 
     def no_gradients(self) -> AbstractContextManager[Any]:
         if self.framework == "numpy":

@@ -87,11 +87,11 @@ class CudaRecorder(Recorder):
         return str(getattr(matmul, "fp32_precision", None) or matmul.allow_tf32)
 
     def padded(self, x: Array, slots: Array) -> tuple[Array, Array]:
-        """On a GPU, a row whose slot is −1 writes nothing."""
+        """Of tokens [B,T]. On a GPU, a row whose slot is −1 writes nothing."""
         if x.shape[1] > 1 or not (extra := rounded_rows(len(x)) - len(x)):
             return x, slots
         pad = self._torch.nn.functional.pad
-        return pad(x, (0, 0, 0, 0, 0, extra)), pad(slots, (0, extra), value=-1)
+        return pad(x, (0, 0, 0, extra)), pad(slots, (0, extra), value=-1)
 
     def lasting(self) -> AbstractContextManager[Any]:
         context: AbstractContextManager[Any] = self._torch.inference_mode(False)

@@ -52,7 +52,7 @@ class Model(ModelStates, Network):
         """`forward` for ids [B,T] that are on the device, and need no checking."""
         state = layer.state
         if is_small(state) and self._may_replay(layer, *rows.shape):
-            with self._graphs.pool_of(state, len(rows), self.new_state) as layer.state:
+            with self._graphs.pool_of(state, len(rows)) as layer.state:
                 x = self._advance(layer, rows, maths.positions(rows), replays=True)
                 parts = [maths.dense_copy(part[:, : len(rows)]) for part in parts_of(layer.state)]
         else:
@@ -163,7 +163,7 @@ class Model(ModelStates, Network):
             batch = rows[start : start + batch_size]
             with (
                 self.placement.no_gradients(),
-                self._graphs.pool_of(self.new_state(), len(batch), self.new_state) as pool,
+                self._graphs.pool_of(self.new_state(), len(batch)) as pool,
             ):
                 logits = batches.read_prompts(batch, partial(read, pool), piece)
                 replays = self._may_replay(self._cursor(pool, kernel), len(batch), 1)

@@ -80,16 +80,20 @@ class Network(ModelWeights):
     ) -> Array:
         """Runs the blocks in place on slots of the cursor's pool. Nothing waits for a GPU."""
 
+        is_embedded = self.placement.framework == "numpy"  # whose graphs hold nothing but ops
+        first = self._embed(tokens) if is_embedded else tokens
+        blocks = self._run_embedded if is_embedded else self._run_blocks
+
         def run(x: Array, slots: Array, cu_seqlens: Array | None = None) -> Array:
             layer.slots, layer.cu_seqlens = slots, cu_seqlens
-            x = self._run_embedded(x, layer, self.architecture.layers)
+            x = blocks(x, layer, self.architecture.layers)
             return self._head(x) if with_head else x
 
         if not replays:
-            return run(self._embed(tokens), slots, *bounds)
+            return run(first, slots, *bounds)
         epsilons = layer.group_norm_eps, self.norm_eps, self.output_norm_eps if with_head else None
         key = (layer.kernel, layer.wkv_dtype, layer.precision, *epsilons)
-        return self._graphs.advance(run, key, layer.state, self._embed(tokens), slots, *bounds)
+        return self._graphs.advance(run, key, layer.state, first, slots, *bounds)
 
     def _step(self, layer: Layer, tokens: Array, slots: Array, replays: bool) -> Array:
         """`_advance`, and then the head.
