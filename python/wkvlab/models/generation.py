@@ -1,7 +1,6 @@
 """Reads a prompt, and streams the tokens that follow it."""
 
 import math
-import numbers
 from collections.abc import Callable, Collection, Iterator
 from typing import Any
 
@@ -19,7 +18,7 @@ from wkvlab.models.stopping import stop_ids
 def _as_integer(value: Any) -> Any:
     """A number such as 1e3, or an array or a tensor of one, as an int. Anything else as it is."""
     number = value.item() if getattr(value, "ndim", None) == 0 else value
-    return int(number) if isinstance(number, numbers.Real) and number % 1 == 0 else number
+    return int(number) if isinstance(number, float) and number.is_integer() else number
 
 
 def checked_limit(max_tokens: Any) -> float:
