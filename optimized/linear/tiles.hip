@@ -16,7 +16,7 @@ constexpr int kThreads = 256;
 constexpr int kPack = 8;
 
 /// Closes the group of this thread's copies that were started since the last.
-WKVLAB_DEVICE void close_group() {
+[[maybe_unused]] WKVLAB_DEVICE void close_group() {
 #if defined(__CUDA_ARCH__) && __CUDA_ARCH__ >= 800
   asm volatile("cp.async.commit_group;");
 #endif
