@@ -69,11 +69,8 @@ __global__ void WKVLAB_LAUNCH_BOUNDS(V::kThreads, V::kBlends == 1 ? 3 : 1)
   const Index before = place.active_in_sequence(first_active - 1, -1);
   const Index last = before < 0 ? place.active_in_sequence(sequence.length - 1, -1) : -1;
   Run previous = before < 0 ? place.read_state(problem.state, sequence.initial_row) : 0;
-  const Run weight = place.read_weight(problem.weight);
-  const Run bias = place.read_weight(problem.bias);
-  Run mixes[V::kBlends];
-  WKVLAB_UNROLL
-  for (int j = 0; j < V::kBlends; ++j) mixes[j] = place.read_weight(problem.mixes[j]);
+  Run weight, bias, mixes[V::kBlends];
+  place.read_weights(weight, bias, mixes);
   auto* statistics = static_cast<Statistics<Sum>*>(problem.statistics);
   const Sum share = 1 / static_cast<Sum>(problem.C);
   typename V::Adder block_sum;

@@ -120,8 +120,9 @@ class Retrace {
 
   /// Gets ready for the segment's last active step.
   WKVLAB_DEVICE void begin(Index t) {
-    for_each_blend([&](int j) { mixes_[j] = place_.read_weight(problem_.mixes[j]); });
-    weight_ = problem_.weight ? place_.read_weight(problem_.weight) : 1;
+    Run unused_bias;
+    place_.read_weights(weight_, unused_bias, mixes_);
+    if (!problem_.weight) weight_ = 1;
     // As in the forward pass, the block that reads a state also writes the one that may replace it.
     const Index after = place_.active_in_sequence(t + 1, 1);
     earlier_.fetch(place_, t);

@@ -9,9 +9,9 @@
 #include <algorithm>
 
 #include "optimized/gpu/block_sum.hpp"
-#include "optimized/gpu/channel_runs.hpp"
 #include "optimized/gpu/nearest_active.hpp"
 #include "optimized/gpu/segments.hpp"
+#include "optimized/gpu/weight_runs.hpp"
 #include "optimized/norm_blend/arrays.hpp"
 
 namespace wkvlab::WKVLAB_TARGET::norm_blend {
@@ -109,6 +109,7 @@ struct Problem {
   int blends;
   Terms terms;
   View weight, bias, mixes[kMostBlends], state;
+  runs::Packing weights = runs::Packing::none;
   void* statistics;  ///< Of each of the B·T rows; null where nothing needs them.
 
   Problem(const Call& call, Context& context)
@@ -122,11 +123,17 @@ struct Problem {
     bias = in.bias;
     state = in.state;
     std::ranges::copy(in.mixes, mixes);
+    const DType narrow =
+        OutputViews(call.pass == Pass::forward ? call.out : call.d_out).blends[0].dtype;
+    weights = runs::packing_of(
+        narrow, {&weight, &bias, &mixes[0], &mixes[1], &mixes[2], &mixes[3], &mixes[4], &mixes[5]});
 
-    // Long segments have fewer edges and partial sums, and short ones fill the card.
-    constexpr Index kEnoughBlocks = 512;
+    // Long segments have fewer edges and partial sums, and short ones fill the card. This is twice
+    // the blocks of a whole tile that it holds, so that the last of them do not run alone.
+    const Index with_one_blend = call.pass == Pass::forward ? 3 : 2;
+    const Index enough_blocks = 2 * (blends > 1 ? 1 : with_one_blend) * card(call).multiprocessors;
     const Index rows = call.sizes.B * call.sizes.T;
-    segments.length = std::clamp<Index>(ceil_div(rows, kEnoughBlocks), 4, kMostSteps);
+    segments.length = std::clamp<Index>(ceil_div(rows, enough_blocks), 4, kMostSteps);
     const bool is_needed = weight && (call.saving || tiles > 1);
     statistics = nullptr;
     if (!is_needed) return;
@@ -252,8 +259,19 @@ struct Position {
         Own::fetch({.data = rows, .dtype = dtype_of<Sum>}, number * problem.C + c, 1, count));
   }
 
+  template <class Layout = Any>
   WKVLAB_DEVICE Run read_weight(const View& view) const {
-    return view && count > 0 ? Any::fetch(view, view.offset(c), view.strides[0], count) : 0;
+    typename Layout::Raw raw{};
+    if (view && count > 0) raw = Layout::fetch(view, view.offset(c), view.strides[0], count);
+    return Layout::widened(raw);
+  }
+  WKVLAB_DEVICE void read_weights(Run& weight, Run& bias, Run (&mixes)[V::kBlends]) const {
+    runs::with_weight_layout<typename V::Branch>(problem.weights, [&]<class Layout>(Layout) {
+      weight = read_weight<Layout>(problem.weight);
+      bias = read_weight<Layout>(problem.bias);
+      WKVLAB_UNROLL
+      for (int j = 0; j < V::kBlends; ++j) mixes[j] = read_weight<Layout>(problem.mixes[j]);
+    });
   }
   WKVLAB_DEVICE Run read_state(const View& view, Index state_row) const {
     if (sequence.poisoned || !view || count <= 0) return poison;
