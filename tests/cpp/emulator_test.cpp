@@ -14,6 +14,7 @@
 #include "optimized/gpu/emulator/card.hpp"
 #include "optimized/gpu/emulator/include/hip/hip_runtime.h"
 #include "optimized/gpu/emulator/matrix.hpp"
+#include "optimized/gpu/emulator/waiting.hpp"
 #include "reference/core/error.hpp"
 #include "tests/cpp/seed_scope.hpp"
 
@@ -163,6 +164,35 @@ TEST(Emulator, ShufflesLanesAndWavesSoThatAMissingBarrierShows) {
       EXPECT_EQ(run(faulty, lanes), run(right, lanes));
     }
   }
+}
+
+/// The first wave hands a number to the second, and signals by the last thread's output.
+template <bool kSignalsTooSoon>
+void hand_over(float* out) {
+  if (threadIdx.x < 32) {
+    if (!kSignalsTooSoon) *launch_shared() = 7;
+    out[kThreads - 1] = 1;
+    emulator::give_way(true);
+    if (kSignalsTooSoon) *launch_shared() = 7;
+  } else if (threadIdx.x < 64) {
+    while (out[kThreads - 1] == 0) emulator::give_way(false);
+    out[0] = *launch_shared();
+  }
+}
+
+TEST(Emulator, LetsOneWaveWaitForAnother) {
+  Values expected(kThreads);
+  expected.front() = 7;
+  expected.back() = 1;
+  EXPECT_EQ(outcomes_of_eight_seeds(hand_over<false>, 32), std::set{expected});
+  EXPECT_GT(outcomes_of_eight_seeds(hand_over<true>, 32).size(), 1);
+}
+
+TEST(Emulator, ReportsAWaveThatWaitsForEver) {
+  const Body kernel = [](float*) {
+    while (threadIdx.x >= 96) emulator::give_way(false);
+  };
+  expect_report(kernel, 32, {"wave 3 in block 0 waits for ever"});
 }
 
 TEST(Emulator, ShufflesBlocks) {

@@ -4,6 +4,7 @@
 
 #include <algorithm>
 #include <array>
+#include <bitset>
 #include <cstdint>
 #include <cstring>
 #include <deque>
@@ -18,6 +19,7 @@
 #include "optimized/gpu/emulator/fiber.hpp"
 #include "optimized/gpu/emulator/lanes.hpp"
 #include "optimized/gpu/emulator/order.hpp"
+#include "optimized/gpu/emulator/waiting.hpp"
 #include "reference/core/error.hpp"
 
 namespace wkvlab::emulator {
@@ -114,6 +116,11 @@ class Block {
     --exchanging_;
   }
 
+  void give_way(bool has_signalled) {
+    gives_way_ = true;
+    has_news_ |= has_signalled;
+  }
+
   void* shared(std::size_t bytes) {
     if (bytes > static_cast<std::size_t>(grid_.shared_bytes)) {
       throw RuntimeError(text("the kernel uses ", bytes, " bytes of shared memory, and its launch ",
@@ -137,6 +144,7 @@ class Block {
   static void enter();
   void poison();
   void run_wave(std::size_t wave);
+  void run_waves();
   static LaneSet complete_exchange(std::span<Thread* const> lanes);
   Barrier common_barrier() const;
 
@@ -147,7 +155,9 @@ class Block {
   std::vector<void*> offers_;
   std::vector<Thread*> threads_;
   Thread* current_ = nullptr;
-  int exchanging_ = 0;  ///< How many lanes wait at an Exchange.
+  int exchanging_ = 0;      ///< How many lanes wait at an Exchange.
+  bool gives_way_ = false;  ///< The running wave's turn has ended before a barrier.
+  bool has_news_ = false;   ///< Since each wave last had a turn, one has signalled.
   Fiber scheduler_;
   std::exception_ptr failure_;
 };
@@ -213,6 +223,25 @@ void Block::run_wave(std::size_t wave) {
     }
     if (instruction == nullptr) return;
     instruction(&offers_[first], static_cast<int>(lanes.size()));
+    if (gives_way_) return;
+  }
+}
+
+/// Gives the waves turns until each is at a barrier or done.
+void Block::run_waves() {
+  const std::size_t waves = (threads_.size() + grid_.wave_size - 1) / grid_.wave_size;
+  std::bitset<kMostThreads> is_there;
+  do {
+    has_news_ = false;
+    order_.for_each(waves, [&](std::size_t wave) {
+      if (is_there[wave]) return;
+      run_wave(wave);
+      is_there[wave] = !std::exchange(gives_way_, false);
+    });
+  } while (has_news_);
+  for (std::size_t wave = 0; wave < waves; ++wave) {
+    if (!is_there[wave])
+      throw RuntimeError(text("wave ", wave, " in block ", block_name(), " waits for ever"));
   }
 }
 
@@ -241,9 +270,8 @@ void Block::run() {
     thread->exchange = nullptr;
   }
   if (watcher != nullptr) watcher->begin_block();
-  const std::size_t waves = (threads_.size() + grid_.wave_size - 1) / grid_.wave_size;
   do {
-    order_.for_each(waves, [&](std::size_t wave) { run_wave(wave); });
+    run_waves();
     if (watcher != nullptr) watcher->pass_barrier();
   } while (common_barrier().file != nullptr);
 }
@@ -287,6 +315,11 @@ void sync_wave() {
     if (watcher != nullptr) watcher->sync_lanes(kAllLanes);
   };
   block->wait_at(meet, nullptr);
+}
+
+void give_way(bool has_signalled) {
+  block->wait_at([](void* const* offers, int) { block->give_way(*static_cast<bool*>(offers[0])); },
+                 &has_signalled);
 }
 
 void exchange(Exchange& mine) { block->wait_at(mine); }
