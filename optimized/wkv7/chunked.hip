@@ -4,6 +4,7 @@
 #include "optimized/wkv7/chunked.hpp"
 
 #include "optimized/matrix_state/chunked/kernels.hpp"
+#include "optimized/wkv7/pipelined.hpp"
 
 namespace wkvlab::WKVLAB_TARGET::chunked {
 
@@ -14,7 +15,7 @@ namespace {
 Kept keeps(const Call& call) { return kept_by_chunked(Problem(call), Wkv7::kRankOne); }
 
 const Registration registration(backend(), {.op = "wkv7",
-                                            .run = run_plain<Wkv7, plan_whole_sequences>,
+                                            .run = run_wkv7<plan_whole_sequences>,
                                             .refusal = refusal,
                                             .suits = suits_chunked,
                                             .name = "chunked",

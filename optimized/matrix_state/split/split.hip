@@ -12,8 +12,8 @@
 #include <algorithm>
 #include <cmath>
 
-#include "optimized/matrix_state/chunked/passes.hpp"
 #include "optimized/matrix_state/split/compose.hpp"
+#include "optimized/matrix_state/split/split.hpp"
 
 namespace wkvlab::WKVLAB_TARGET::chunked {
 namespace {
@@ -44,11 +44,16 @@ Segments choose_spans(const Problem& problem) {
 }  // namespace
 
 void plan_spans(const Problem& problem, Context& context, const Kernels& kernels, Sweep& sweep) {
+  cut_into(choose_spans(problem), problem, context, kernels, sweep);
+}
+
+void cut_into(Segments spans, const Problem& problem, Context& context, const Kernels& kernels,
+              Sweep& sweep) {
   const Heads& n = problem;
   const bool is_diagonal = !kernels.has_rank_one_term();
   const bool reversed = sweep.reversed;
   Composition job{.heads = n,
-                  .spans = choose_spans(problem),
+                  .spans = spans,
                   .reversed = reversed,
                   .is_diagonal = is_diagonal,
                   .initial = sweep.initial,

@@ -1,0 +1,100 @@
+#include "optimized/matrix_state/pipelined/choice.hpp"
+
+#include <algorithm>
+#include <cmath>
+
+namespace wkvlab::WKVLAB_TARGET::chunked::pipelined {
+namespace {
+
+#if defined(WKVLAB_NVIDIA)
+constexpr bool kIsCompiled = true;
+#else
+constexpr bool kIsCompiled = false;
+#endif
+
+/// A shorter sequence is over before the pipeline has done much more than fill.
+constexpr Index kShortest = 192;
+
+bool takes(const Problem& problem) {
+  const Sequences& all = problem.sequences;
+  if (all.B * all.T < kShortest * all.S) return false;
+  const DType y = problem.call.out_dtype.value_or(problem.call.dtype);
+  return kIsCompiled && !problem.is_precise() && problem.K % 8 == 0 && problem.V % 8 == 0 &&
+         (y == DType::bfloat16 || y == DType::float32);
+}
+
+Index multiprocessors(const Problem& problem) { return card(problem.call).multiprocessors; }
+
+/// Of 64 columns, which is as many as a block takes with its outputs.
+Index slices(const Problem& problem, Index rows) {
+  return rows * problem.H * ceil_div(problem.V, 64);
+}
+
+/// Microseconds, as measured on an H100.
+struct Pace {
+  double whole;      ///< For a chunk of a sequence that is not split.
+  double split;      ///< For a chunk of a span, in both of its sweeps.
+  double composing;  ///< For a span.
+};
+constexpr double kTwoMoreLaunches = 21;
+
+Pace pace_of(const Problem& problem) {
+  return problem.K <= 64 ? Pace{0.6, 1.55, 1.7} : Pace{2.9, 8.7, 23};
+}
+
+double chunks(Index steps) { return static_cast<double>(steps) / kChunkSteps; }
+
+}  // namespace
+
+/// A block has a multiprocessor to itself. Once the blocks take several turns, the sweeps that
+/// share one among several heads catch up: sooner if decays may be steep, and for heads of 128,
+/// whose keys those prepare only once. Heads of 256 have no sweep that does better.
+bool is_faster(const Problem& problem, const Sweep& sweep) {
+  if (!takes(problem)) return false;
+  if (problem.K > 128 || (sweep.spans.length > 0 && sets_the_pace(problem))) return true;
+  const bool is_quick = problem.K <= 64 && problem.decay == Decay::sigmoid;
+  if (is_quick && sweep.reversed) return true;  // there is no fused sweep in that direction
+  const Index turns = is_quick ? 2 : 1;
+  return sweep.rows() * problem.H * ceil_div(sweep.columns, 64) <= turns * multiprocessors(problem);
+}
+
+bool is_faster_in_two_launches(const Problem& problem, const Sweep& sweep) {
+  return takes(problem) && 5 * slices(problem, sweep.rows()) <= 4 * multiprocessors(problem);
+}
+
+/// Spans of heads of 128 go to the fused kernels, which prepare their keys only once.
+bool sets_the_pace(const Problem& problem) {
+  return takes(problem) && (problem.K > 128 || (problem.K <= 64 && problem.V <= 64));
+}
+
+bool gains_by_splitting(const Problem& problem) {
+  const Sequences& all = problem.sequences;
+  const Index room = multiprocessors(problem);
+  if (slices(problem, all.S) == 0 || 3 * slices(problem, all.S) > room) return false;
+  const Index steps = all.B * all.T / all.S;
+  const Index length = best_spans(problem).length;
+  const Index spans = ceil_div(steps, length);
+  const Index turns = ceil_div(slices(problem, all.S * spans), room);
+  const Pace pace = pace_of(problem);
+  return pace.split * chunks(turns * length) + pace.composing * static_cast<double>(spans) +
+             kTwoMoreLaunches <
+         pace.whole * chunks(steps);
+}
+
+/// One block for each multiprocessor, unless composing the spans would take over. Long spans are
+/// halved, since the fused backward kernel wants two blocks on each.
+Segments best_spans(const Problem& problem) {
+  constexpr Index kLong = 4096;
+  const Index T = problem.sequences.T;
+  const Index fitting =
+      multiprocessors(problem) / std::max<Index>(1, slices(problem, problem.sequences.B));
+  Index length = ceil_div(T, std::max<Index>(2, fitting));
+  if (length >= kLong && fitting >= 2 && problem.K <= 64) length = ceil_div(length, 2);
+  const Pace pace = pace_of(problem);
+  const double balanced = kChunkSteps * std::sqrt(chunks(T) * pace.composing / pace.split);
+  length = std::max(length, static_cast<Index>(balanced) + 1);
+  constexpr Index kUnit = Segments::kCheckpointSteps;
+  return {.length = ceil_div(length, kUnit) * kUnit};
+}
+
+}  // namespace wkvlab::WKVLAB_TARGET::chunked::pipelined
