@@ -229,8 +229,8 @@ class Traffic {
   }
 
   /// Of several slots, with one branch.
-  template <class Element, int kChunks>
-  WKVLAB_DEVICE void read_w(auto* slots, Tile (&w)[kChunks], int slab = 0) const {
+  template <class Element, int kChunks, class Slot>  // with `auto` for Slot, nvcc 12.1 crashes
+  WKVLAB_DEVICE void read_w(Slot* slots, Tile (&w)[kChunks], int slab = 0) const {
     if (has_wide_w()) {
       WKVLAB_UNROLL
       for (int i = 0; i < kChunks * arch::kElements; ++i) {
