@@ -50,11 +50,9 @@ struct Keys {
 struct Checkpoints {
   std::byte* data = nullptr;
 
-  /// This lane's share of the first tile. The next tile is kWaveSize further on.
   template <int N>
-  WKVLAB_DEVICE RoundedTile<Bfloat16>* of(const Heads& heads, Index slot, Index head) const {
-    std::byte* state = data + (slot * heads.H + head) * N * N * sizeof(Bfloat16);
-    return reinterpret_cast<RoundedTile<Bfloat16>*>(state) + pinned_lane();
+  WKVLAB_DEVICE std::byte* of(const Heads& heads, Index slot, Index head) const {
+    return data + (slot * heads.H + head) * N * N * sizeof(Bfloat16);
   }
 };
 

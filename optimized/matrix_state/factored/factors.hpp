@@ -55,11 +55,12 @@ struct Steps {
 struct StepLoads {
   float w = 0, beta = 0;
 
-  static WKVLAB_DEVICE StepLoads start(const Keys& keys, const Head& head, const Chunk& chunk) {
-    const Index t = chunk.step - head.sequence.begin + own_step();
-    if (!chunk.is_active(own_step())) return {};
-    return {keys.w_by_head ? keys.w_by_head.start_load(head, t) : 0,
-            keys.beta ? keys.beta.start_load(head, t) : 0};
+  static WKVLAB_DEVICE StepLoads start(const Keys& keys, const Chunk& chunk) {
+    const Head from_here = {{.batch = chunk.batch, .begin = chunk.step}, chunk.head, 0};
+    const int t = own_step();
+    if (!chunk.is_active(t)) return {};
+    return {keys.w_by_head ? keys.w_by_head.start_load(from_here, t) : 0,
+            keys.beta ? keys.beta.start_load(from_here, t) : 0};
   }
 };
 
@@ -73,6 +74,25 @@ WKVLAB_DEVICE Tile exp2_of(const Tile& x) {
 
 WKVLAB_DEVICE PerStep exp2_of(const PerStep& x) {
   return each([](float p) { return fast_exp2(p); }, x);
+}
+
+/// A sum along rows in two stages: each lane adds up its own x ⊙ y, and at last they add up theirs.
+WKVLAB_DEVICE void add_products(PerStep& of_lane, const Band& x, const Band& y) {
+  WKVLAB_UNROLL
+  for (int i = 0; i < 2 * arch::kElements; ++i) {
+    const int half = i / arch::kElements;
+    const int e = i % arch::kElements;
+    of_lane.at[band::own_row(e)] += x.half[half].at[e] * y.half[half].at[e];
+  }
+}
+
+WKVLAB_DEVICE PerStep across_row(PerStep sums) {
+  WKVLAB_UNROLL
+  for (int lanes = 1; lanes < band::kRowLanes; lanes *= 2) {
+    WKVLAB_UNROLL
+    for (float& sum : sums.at) sum += shuffle_xor(sum, lanes * band::kFirstRowLane);
+  }
+  return sums;
 }
 
 /// What turns the q and k of memory into a step's readers and its writer.

@@ -12,6 +12,12 @@ WKVLAB_DEVICE Array of_bfloat16(Array array) {
   return array;
 }
 
+/// The same for a state, which is of bfloat16 or float32 unless it is a cotangent.
+WKVLAB_DEVICE View of_state_dtype(View view) {
+  view.dtype = view.dtype == DType::bfloat16 ? DType::bfloat16 : DType::float32;
+  return view;
+}
+
 /// Deals the elements of `rows` to the lanes: visit(element, step, exists, its place in the array).
 template <int N>
 WKVLAB_DEVICE void for_each_element(Rows<N>& rows, const Chunk& chunk, const Array& array,
@@ -72,12 +78,13 @@ WKVLAB_DEVICE void prefetch_rows([[maybe_unused]] const Chunk& chunk,
 #endif
 }
 
-/// Stores the band that the wave has put in `rows`, which is then free again.
-WKVLAB_DEVICE void store_band(Rows<kBand>& rows, const Chunk& chunk, const Array& array,
-                              int first) {
+/// Stores what the wave has put in `rows` as the columns from `first` on. It is then free again.
+template <int N>
+WKVLAB_DEVICE void store_rows(Rows<N>& rows, const Chunk& chunk, const Array& array,
+                              int first = 0) {
   sync_wave();
   if (__builtin_expect(array.is_packed, 1)) {
-    chunked::ValueTable<Bfloat16, kBand>{rows, chunk, first, array.channels}.copy_to_packed(array);
+    chunked::ValueTable<Bfloat16, N>{rows, chunk, first, array.channels}.copy_to_packed(array);
   } else {
     for_each_element(rows, chunk, array, first, [&](Bfloat16 x, int t, bool exists, View to) {
       if (exists) *to.as<Bfloat16>() = chunk.is_active(t) ? x : Bfloat16{};

@@ -50,10 +50,6 @@ struct SegmentPlace {
   int chunks;       ///< How many exist.
   unsigned member;  ///< Of the group.
 
-  struct States {
-    const RoundedTile<Bfloat16>*at_start, *gradient_at_end;
-  };
-
   WKVLAB_DEVICE int value_tiles() const {
     return 2 * ((static_cast<int>(pass.keys.heads.V) + kBand - 1) / kBand);
   }
@@ -68,21 +64,6 @@ struct SegmentPlace {
     start_loading(written, chunk, of_bfloat16(pass.written));
     start_loading(d_reads[kQ], chunk, pass.d_reads[kQ]);
     if constexpr (kCount > 1) start_loading(d_reads[kA], chunk, of_bfloat16(pass.d_reads[kA]));
-  }
-
-  WKVLAB_DEVICE States states(const Head& head) const {
-    return {pass.states.template of<N>(pass.keys.heads, slot, head.h),
-            pass.state_gradients.template of<N>(pass.keys.heads, slot, head.h)};
-  }
-
-  /// By the whole block.
-  WKVLAB_DEVICE void prefetch(const RoundedTile<Bfloat16>* state) const {
-    constexpr int kLine = 64;
-    WKVLAB_NO_UNROLL
-    for (int byte = thread_index() * kLine; byte < value_tiles() * kTile * N * 2;
-         byte += kSegmentChunks * kWaveSize * kLine) {
-      WKVLAB_TARGET::prefetch(reinterpret_cast<const char*>(state - pinned_lane()) + byte);
-    }
   }
 
   WKVLAB_DEVICE Norms norms(const Head& head) const {

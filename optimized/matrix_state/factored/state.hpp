@@ -49,7 +49,8 @@ class WaveState {
   }
 
   /// The key gradients sum over values, so they want the tiles the right way round.
-  WKVLAB_DEVICE void keep(RoundedTile<Bfloat16>* tiles) const {
+  WKVLAB_DEVICE void keep(std::byte* to) const {
+    auto* tiles = reinterpret_cast<RoundedTile<Bfloat16>*>(to) + pinned_lane();
     WKVLAB_UNROLL
     for (int i = 0; i < 2 * kKeyTiles; ++i) {
       Tile turned{};

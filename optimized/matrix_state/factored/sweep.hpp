@@ -10,6 +10,8 @@
 // end. Each is the product of a matrix of keys and a factor for each step.
 #pragma once
 
+#include <type_traits>
+
 #include "optimized/gpu/bounds.hpp"
 #include "optimized/matrix_state/factored/state.hpp"
 
@@ -18,40 +20,50 @@ namespace wkvlab::WKVLAB_TARGET::factored {
 /// Heads are padded with zeros to N × N.
 template <class Algebra, int N, class Prepared, Pass kPass>
 class SweepBlock {
+  /// Bands take long enough to prepare for β to arrive meanwhile.
+  static constexpr bool kLoadsStepsAhead = Prepared::kRoundsInMemory == 2;
   static constexpr bool kForward = kPass == Pass::forward;
+  static constexpr int kStep = kForward ? 1 : -1;
+  /// The head and the chunks' places are then kept in shared memory, which is quicker to get at
+  /// than where the compiler would spill them. Otherwise registers are quicker still.
+  static constexpr bool kSharesPlaces = Prepared::kFillsRegisters;
+  static_assert(!kSharesPlaces || Prepared::kRoundsInMemory == 1,
+                "it needs the barrier between rounds");
+
+  using HeldHead = std::conditional_t<kSharesPlaces, const Head&, Head>;
 
  public:
   static constexpr int kWaves = N / kBand;
 
   struct Shared {
+    Head head;
+    Index first_slot;
+    Chunk places[2][kWaves];
     Prepared chunks[Prepared::kRoundsInMemory][kWaves];
     Rows<kBand> values[kWaves][kWaves];  ///< Each wave's own, for each chunk.
   };
 
   WKVLAB_DEVICE explicit SweepBlock(const Sweep& sweep)
-      : sweep_(sweep), heads_(sweep.keys.heads), shared_(block_shared<Shared>()) {
-    const auto H = static_cast<unsigned>(heads_.H);
-    const unsigned nth = blockIdx.x / H;
-    head_ = heads_.at(heads_.sequences.at(sweep.order != nullptr ? sweep.order[nth] : nth),
-                      blockIdx.x % H);
-    chunks_ = static_cast<int>(ceil_div(head_.sequence.length, kTile));
-  }
+      : sweep_(sweep), heads_(sweep.keys.heads), shared_(block_shared<Shared>()) {}
 
   WKVLAB_DEVICE void run() {
     const Sequence& sequence = head_.sequence;
     const int rounds = (chunks_ + kWaves - 1) / kWaves;
     int round = kForward ? 0 : rounds - 1;
+    place(round);
+    if (kSharesPlaces) __syncthreads();
     look_ahead(round);
     if (sequence.poisoned) {
       state_.fill(kNaN<float>);
     } else if (sweep_.start) {
       state_.template pair_with<Prepared>(
-          sweep_.start, kForward ? sequence.initial_row : sequence.index, head_.h, column(),
+          kForward ? of_state_dtype(sweep_.start) : sweep_.start,
+          kForward ? sequence.initial_row : sequence.index, head_.h, column(),
           [](float& x, const auto& stored) { x = static_cast<float>(widen(stored)); });
     }
 
     WKVLAB_NO_UNROLL
-    for (; round >= 0 && round < rounds; round += kForward ? 1 : -1) {
+    for (; round >= 0 && round < rounds; round += kStep) {
       const int first = round * kWaves;
       const int count = chunks_ - first < kWaves ? chunks_ - first : kWaves;
       finish_copies();
@@ -62,31 +74,68 @@ class SweepBlock {
       }
       WKVLAB_NO_UNROLL
       for (int i = 0; i < count; ++i)
-        start_loading(shared_.values[wave_][i], chunk(first + i), sweep_.values, column());
+        start_loading(shared_.values[wave_][i], chunk(round, i), sweep_.values, column());
       if (wave_ < count) prepare(round);
+      place(round + kStep);
       finish_copies();
       __syncthreads();
 
-      look_ahead(round + (kForward ? 1 : -1));
+      look_ahead(round + kStep);
       keep_checkpoint(first, count);
       WKVLAB_NO_UNROLL
       for (int n = 0; n < count && column() < heads_.V; ++n) {
         const int i = kForward ? n : count - 1 - n;
-        advance(first + i, prepared(round, i), shared_.values[wave_][i]);
+        advance(chunk(round, i), prepared(round, i), shared_.values[wave_][i]);
       }
     }
 
     const Index row = kForward ? sequence.final_row : sequence.index;
     if (!sweep_.finish || row < 0) return;
-    state_.template pair_with<Prepared>(sweep_.finish, row, head_.h, column(),
+    state_.template pair_with<Prepared>(of_state_dtype(sweep_.finish), row, head_.h, column(),
                                         [](float x, auto& stored) { assign(stored, x); });
   }
 
  private:
   WKVLAB_DEVICE int column() const { return wave_ * kBand; }
 
-  WKVLAB_DEVICE Chunk chunk(int i) const {
-    return Chunk::at(heads_.sequences, head_.sequence, 0, head_.h, Index{i} * kTile);
+  WKVLAB_DEVICE Head find_head() const {
+    const auto H = static_cast<unsigned>(heads_.H);
+    const unsigned nth = blockIdx.x / H;
+    return heads_.at(heads_.sequences.at(sweep_.order != nullptr ? sweep_.order[nth] : nth),
+                     blockIdx.x % H);
+  }
+
+  WKVLAB_DEVICE HeldHead hold_head() const {
+    if constexpr (kSharesPlaces) {
+      if (thread_index() == 0) {
+        shared_.head = find_head();
+        shared_.first_slot = Segments{}.first_slot(heads_.sequences, shared_.head.sequence);
+      }
+      __syncthreads();
+      return shared_.head;
+    } else {
+      return find_head();
+    }
+  }
+
+  WKVLAB_DEVICE Chunk find_chunk(int round, int i) const {
+    return Chunk::at(heads_.sequences, head_.sequence, 0, head_.h,
+                     Index{round * kWaves + i} * kTile);
+  }
+
+  /// Finds the wave's chunk of that round, for all waves to use after the next barrier.
+  WKVLAB_DEVICE void place(int round) const {
+    if (!kSharesPlaces || !has_chunk(round)) return;
+    const Chunk own = find_chunk(round, wave_);
+    if (lane_index() == 0) shared_.places[round & 1][wave_] = own;
+  }
+
+  WKVLAB_DEVICE Chunk chunk(int round, int i) const {
+    if constexpr (kSharesPlaces) {
+      return shared_.places[round & 1][i];
+    } else {
+      return find_chunk(round, i);
+    }
   }
 
   WKVLAB_DEVICE Prepared& prepared(int round, int i) const {
@@ -98,14 +147,17 @@ class SweepBlock {
   }
 
   WKVLAB_DEVICE Index slot(int chunk) const {
-    return Segments{}.first_slot(heads_.sequences, head_.sequence) + chunk / kSegmentChunks;
+    const Index first = kSharesPlaces ? shared_.first_slot
+                                      : Segments{}.first_slot(heads_.sequences, head_.sequence);
+    return first + chunk / kSegmentChunks;
   }
 
   WKVLAB_DEVICE void prepare(int round) const {
     const int i = round * kWaves + wave_;
-    const Chunk own = chunk(i);
+    const Chunk own = chunk(round, wave_);
+    const StepLoads loads = kLoadsStepsAhead ? loads_ : StepLoads::start(sweep_.keys, own);
     const Norms norms =
-        prepared(round, wave_).prepare(sweep_.keys, own, own.at_head(head_.key_head), loads_);
+        prepared(round, wave_).prepare(sweep_.keys, own, own.at_head(head_.key_head), loads);
     if (!kForward && Algebra::kHasRankOne && sweep_.keys.normalize && lane_index() < kTile)
       sweep_.norms.of(heads_, slot(i), head_.h, i % kSegmentChunks)[own_step()] = norms;
   }
@@ -113,9 +165,9 @@ class SweepBlock {
   /// Asks for the chunk that this wave will prepare in that round.
   WKVLAB_DEVICE void look_ahead(int round) {
     if (!has_chunk(round)) return;
-    const Chunk own = chunk(round * kWaves + wave_);
+    const Chunk own = chunk(round, wave_);
     prepared(round, wave_).start_keys(sweep_.keys, own, own.at_head(head_.key_head));
-    loads_ = StepLoads::start(sweep_.keys, head_, own);
+    if (kLoadsStepsAhead) loads_ = StepLoads::start(sweep_.keys, own);
     prefetch_rows<2 * N>(own, sweep_.values);
   }
 
@@ -124,18 +176,17 @@ class SweepBlock {
     if (sweep_.checkpoints.data == nullptr || column() >= heads_.V) return;
     if (edge % kSegmentChunks != 0 && edge != chunks_) return;
     state_.keep(sweep_.checkpoints.template of<N>(heads_, slot(first), head_.h) +
-                column() / kTile * (N / kTile) * kWaveSize);
+                column() * N * sizeof(Bfloat16));
   }
 
-  WKVLAB_DEVICE void advance(int i, Prepared& keys, Rows<kBand>& rows) {
-    const Chunk steps = chunk(i);
+  WKVLAB_DEVICE void advance(const Chunk& steps, Prepared& keys, Rows<kBand>& rows) {
     const auto store = [&](const Band& x, const Array& array) {
       if (!array) return;
       sync_wave();
       WKVLAB_UNROLL
       for (int half = 0; half < 2; ++half)
         rows.template put<true>(half, round_to<Bfloat16>(x.half[half].at));
-      store_band(rows, steps, array, column());
+      store_rows(rows, steps, array, column());
     };
     const Band values = {as_sums(rows.template transposed_tile<Side::left>(0)),
                          as_sums(rows.template transposed_tile<Side::left>(1))};
@@ -151,8 +202,8 @@ class SweepBlock {
   const Heads& heads_;
   Shared& shared_;
   const int wave_ = uniform_wave_index();
-  Head head_{};
-  int chunks_ = 0;
+  HeldHead head_ = hold_head();
+  const int chunks_ = static_cast<int>(ceil_div(head_.sequence.length, kTile));
   StepLoads loads_;
   WaveState<N> state_;
 };

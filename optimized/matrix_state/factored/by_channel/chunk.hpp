@@ -13,6 +13,7 @@ class ChunkByChannel : public Scores<Algebra> {
 
  public:
   static constexpr int kRoundsInMemory = 1;
+  static constexpr bool kFillsRegisters = N > 64;
   static constexpr int kFewestBlocks = N == 64 ? 4 : 2;
 
   static WKVLAB_DEVICE int channel(int tile, int column) {
@@ -30,7 +31,9 @@ class ChunkByChannel : public Scores<Algebra> {
   /// The first band comes to shared memory, and the others to the cache.
   WKVLAB_DEVICE void start_keys(const Keys& keys, const Chunk& chunk, const Chunk& of_keys) {
     incoming_.start(keys, chunk, of_keys, 0);
-    prefetch_keys<N>(keys, chunk, of_keys);
+    prefetch_rows<2 * N>(of_keys, of_bfloat16(keys.q));
+    prefetch_rows<2 * N>(of_keys, of_bfloat16(keys.k));
+    prefetch_rows<4 * N>(chunk, keys.w_by_channel);
   }
 
   /// By one wave, once the first band has arrived.

@@ -104,25 +104,6 @@ WKVLAB_DEVICE Band through_decay(const Keys& keys, const Chunk& chunk, int chann
   return d_log * each(slope, w);
 }
 
-/// A sum along rows in two stages: each lane adds up its own x ⊙ y, and at last they add up theirs.
-WKVLAB_DEVICE void add_products(PerStep& of_lane, const Band& x, const Band& y) {
-  WKVLAB_UNROLL
-  for (int i = 0; i < 2 * arch::kElements; ++i) {
-    const int half = i / arch::kElements;
-    const int e = i % arch::kElements;
-    of_lane.at[band::own_row(e)] += x.half[half].at[e] * y.half[half].at[e];
-  }
-}
-
-WKVLAB_DEVICE PerStep across_row(PerStep sums) {
-  WKVLAB_UNROLL
-  for (int lanes = 1; lanes < band::kRowLanes; lanes *= 2) {
-    WKVLAB_UNROLL
-    for (float& sum : sums.at) sum += shuffle_xor(sum, lanes * band::kFirstRowLane);
-  }
-  return sums;
-}
-
 /// ‖q‖² and ‖k‖² at each step, added up band by band.
 template <class Algebra>
 class Squares {

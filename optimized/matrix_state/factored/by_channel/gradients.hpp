@@ -12,17 +12,14 @@
 #pragma once
 
 #include "optimized/matrix_state/factored/by_channel/own_chunk.hpp"
-#include "optimized/matrix_state/factored/segment.hpp"
 
 namespace wkvlab::WKVLAB_TARGET::factored {
 
 /// Heads are padded with zeros to N × N.
 template <class Algebra, int N>
 class GradientsByChannel {
-  static constexpr int kTiles = N / kTile;
   static constexpr int kCount = kReaders<Algebra>;
   static constexpr int kOthers = kSegmentChunks - 1;
-  using States = typename SegmentPlace<N>::States;
   using Sums = BandGradients<kCount>;
 
   /// What one wave knows of the paths that span whole chunks, for each channel of a band.
@@ -30,15 +27,6 @@ class GradientsByChannel {
     Steps of_states[2];                ///< Its part of Σ S ⊙ dS, in the tiles' order.
     float to_readers[kOthers][kBand];  ///< From before each earlier chunk, through it, to its own.
     float to_end[kBand];               ///< From its own writers to the segment's end.
-  };
-
-  /// A band's rows of S or dS, as the checkpoints hold them.
-  struct BandOfState {
-    alignas(16) RoundedTile<Bfloat16> tiles[kTiles][2][kWaveSize];
-
-    WKVLAB_DEVICE Operand<Bfloat16> tile(int value_tile, int half) const {
-      return to_operand<Bfloat16>(for_right_side(tiles[value_tile][half][pinned_lane()]));
-    }
   };
 
   struct SharedChunk {
@@ -57,7 +45,10 @@ class GradientsByChannel {
     SharedChunk chunks[kSegmentChunks];
     Rows<kBand> readers[kOthers][kCount];  ///< Of all chunks but the first.
     Rows<kBand> writers[kOthers];          ///< Of all but the last.
-    BandOfState at_start, gradient_at_end;
+    union {
+      StateBands<N> states;
+      Rows<N> spare[kSegmentChunks];  ///< After the last band.
+    };
   };
 
   WKVLAB_DEVICE explicit GradientsByChannel(const SegmentPlace<N>& place)
@@ -70,15 +61,13 @@ class GradientsByChannel {
   WKVLAB_DEVICE void run(const Head& head) {
     const Chunk chunk = place_.of_keys.at_head(head.h);
     if (place_.member > 0) __syncthreads();
-    const States states = place_.states(head);
-    const StepLoads loads = StepLoads::start(keys_, head, chunk);
+    const StepLoads loads = StepLoads::start(keys_, chunk);
     const Norms norms = place_.norms(head);
     place_.start_values(head, own_.written, own_.d_reads);
     own_.incoming.start(keys_, chunk, place_.of_keys, 0);
-    prefetch_keys<N>(keys_, chunk, place_.of_keys);
     own_.factors.template find<Algebra>(keys_, loads, norms);
     finish_copies();
-    start_states(states, 0);
+    shared_.states.start(place_, head, 0);
     __syncthreads();
 
     const OwnChunk<kCount> own_chunk = find_weights();
@@ -99,7 +88,10 @@ class GradientsByChannel {
       const Band given[2] = {own_.incoming.key(kQ), own_.incoming.key(kA)};
       if (first + kBand < keys_.heads.K) {
         own_.incoming.start(keys_, chunk, place_.of_keys, first + kBand);
-        start_states(states, first + kBand);
+        shared_.states.start(place_, head, first + kBand);
+      } else if (corrects_for_norms()) {
+        start_loading(own_.written, place_.of_keys, of_bfloat16(keys_.q));
+        start_loading(own_.d_reads[0], place_.of_keys, of_bfloat16(keys_.k));
       }
       Band d_log = paths_over_own_chunk(parity);
       own_chunk.finish(given, decays, d, d_log);
@@ -119,33 +111,11 @@ class GradientsByChannel {
     if constexpr (Algebra::kHasRankOne) {
       chunk.store_steps(pass_.d_beta,
                         across_row(along_writer) * own_.factors.inverse_norms[kA].by_row());
-      if (keys_.normalize && place_.is_last_member()) correct_for_norms();
+      if (corrects_for_norms()) correct_for_norms();
     }
   }
 
  private:
-  /// By the whole block. Columns past V are zeros.
-  WKVLAB_DEVICE void start_states(const States& states, int first) const {
-    constexpr int kTileBytes = 2 * kTile * kTile;
-    constexpr int kBytesAtOnce = kSegmentChunks * kWaveSize * Array::kPackBytes;
-    const auto start = [&](BandOfState& to, const RoundedTile<Bfloat16>* state) {
-      const int own = pinned_thread() * Array::kPackBytes;
-      const int own_tile = own / (2 * kTileBytes);
-      const char* from =
-          reinterpret_cast<const char*>(state - pinned_lane()) +
-          ((own_tile * kTiles + first / kTile) * kTileBytes + own % (2 * kTileBytes));
-      WKVLAB_UNROLL
-      for (int byte = 0; byte < static_cast<int>(sizeof(to)); byte += kBytesAtOnce) {
-        const int tile = byte / (2 * kTileBytes);
-        start_copy(reinterpret_cast<char*>(&to) + own + byte,
-                   from + Index{tile} * kTiles * kTileBytes,
-                   own_tile + tile < place_.value_tiles());
-      }
-    };
-    start(shared_.at_start, states.at_start);
-    start(shared_.gradient_at_end, states.gradient_at_end);
-  }
-
   /// Step 2.
   WKVLAB_DEVICE void decay_keys(const BandDecays& decays, int parity) const {
     const Band given[2] = {own_.incoming.key(kQ), own_.incoming.key(kA)};
@@ -192,52 +162,21 @@ class GradientsByChannel {
     return {d_scores, own_.factors.of_writer.by_row()};
   }
 
-  /// The waves share out the columns.
   WKVLAB_DEVICE void put_state_paths() const {
     WKVLAB_UNROLL
     for (int half = 0; half < 2; ++half) {
       Tile sums{};
-      WKVLAB_UNROLL
-      for (int i = 0; i < kTiles; i += kSegmentChunks) {
-        multiply_add(sums, shared_.at_start.tile(i + wave_, half),
-                     shared_.gradient_at_end.tile(i + wave_, half));
-      }
+      shared_.states.add_whole_paths(sums, half, wave_);
       own_.spanning.of_states[half].put_diagonal(sums);
     }
   }
 
   WKVLAB_DEVICE Sums state_terms() const {
-    Sums d;
-    WKVLAB_UNROLL_UNLESS_AMD_AND(true)
-    for (int j = 0; j < kTiles; ++j) {
-      const Operand<Bfloat16> S[2] = {shared_.at_start.tile(j, 0), shared_.at_start.tile(j, 1)};
-      WKVLAB_UNROLL
-      for (int n = 0; n < kCount; ++n)
-        add_to(d.of_readers[n], own_.d_reads[n].template tile<Side::left>(j), S);
-      add_to(d.of_writer, own_.written.template tile<Side::left>(j),
-             {shared_.gradient_at_end.tile(j, 0), shared_.gradient_at_end.tile(j, 1)});
-    }
+    Sums d = shared_.states.times(own_.d_reads, own_.written);
     WKVLAB_UNROLL
     for (int n = 0; n < kCount; ++n)
       d.of_readers[n] = d.of_readers[n] * own_.factors.of_reader[n].by_row();
     return d;
-  }
-
-  static WKVLAB_DEVICE void add_to(Band& sums, const Operand<Bfloat16>& rows,
-                                   const Operand<Bfloat16> (&by_channel)[2]) {
-    WKVLAB_UNROLL
-    for (int half = 0; half < 2; ++half) multiply_add(sums.half[half], rows, by_channel[half]);
-  }
-
-  static WKVLAB_DEVICE void add_to(Band& sums, const RoundedTile<Bfloat16>& weights,
-                                   Rows<kBand>& keys) {
-    add_to(sums, to_operand<Bfloat16>(weights),
-           {keys.template transposed_tile<Side::right>(0),
-            keys.template transposed_tile<Side::right>(1)});
-  }
-
-  static WKVLAB_DEVICE Band tiles_of(Rows<kBand>& keys) {
-    return {as_sums(keys.template tile<Side::left>(0)), as_sums(keys.template tile<Side::left>(1))};
   }
 
   WKVLAB_DEVICE Band whole_decay(int chunk, int parity) const {
@@ -306,27 +245,30 @@ class GradientsByChannel {
       place_.of_keys.store(of_bfloat16(result), first, d);
   }
 
+  WKVLAB_DEVICE bool corrects_for_norms() const {
+    return Algebra::kHasRankOne && keys_.normalize && place_.is_last_member();
+  }
+
   /// The gradient of a norm needs the whole row's, so the wave now corrects what it has stored. Its
-  /// values have been used, and these rows take their place.
+  /// values have been used, and q and k have taken their place.
   WKVLAB_DEVICE void correct_for_norms() const {
     const Chunk& chunk = place_.of_keys;
-    Rows<N>& x = own_.written;
-    Rows<N>& d = own_.d_reads[0];
-    WKVLAB_NO_UNROLL
-    for (int key = 0; key < 2; ++key) {
-      const Array result = of_bfloat16(key == kQ ? pass_.dq : pass_.dk);
-      sync_wave();
-      start_loading(x, chunk, of_bfloat16(key == kQ ? keys_.q : keys_.k));
-      start_loading(d, chunk, result);
+    Rows<N>& dq = own_.d_reads[kCount - 1];
+    Rows<N>& dk = shared_.spare[wave_];
+    sync_wave();
+    start_loading(dq, chunk, of_bfloat16(pass_.dq));
+    start_loading(dk, chunk, of_bfloat16(pass_.dk));
+    const auto correct = [&](Reader key, Rows<N>& x, Rows<N>& d, const Array& result) {
       const PerStep inverse = own_.factors.inverse_norms[key].by_row();
-      const PerStep along = key == kQ ? across_row(along_[kQ]) : across_row(along_[kA]);
-      const PerStep share = along * inverse * inverse;
+      const PerStep share = across_row(along_[key]) * inverse * inverse;
       finish_copies();
       sync_wave();
       WKVLAB_NO_UNROLL
       for (int first = 0; first < keys_.heads.K; first += kBand)
-        chunk.store(result, first, band_of(d, first) - band_of(x, first) * share);
-    }
+        chunk.store(of_bfloat16(result), first, band_of(d, first) - band_of(x, first) * share);
+    };
+    correct(kQ, own_.written, dq, pass_.dq);
+    correct(kA, own_.d_reads[0], dk, pass_.dk);
   }
 
   const SegmentPlace<N>& place_;

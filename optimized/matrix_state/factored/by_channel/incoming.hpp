@@ -79,12 +79,4 @@ class IncomingBand {
   Words words_[kW + 2][band::kGroups][kWaveSize];
 };
 
-/// Asks for the rows of q, k and w to be brought to the cache.
-template <int N>
-WKVLAB_DEVICE void prefetch_keys(const Keys& keys, const Chunk& chunk, const Chunk& of_keys) {
-  prefetch_rows<2 * N>(of_keys, of_bfloat16(keys.q));
-  prefetch_rows<2 * N>(of_keys, of_bfloat16(keys.k));
-  prefetch_rows<4 * N>(chunk, keys.w_by_channel);
-}
-
 }  // namespace wkvlab::WKVLAB_TARGET::factored

@@ -4,15 +4,9 @@
 #pragma once
 
 #include "optimized/matrix_state/factored/by_channel/decays.hpp"
+#include "optimized/matrix_state/factored/state_bands.hpp"
 
 namespace wkvlab::WKVLAB_TARGET::factored {
-
-/// The gradients of one band: of q and k as the readers use them, and of the writer b.
-template <int kCount>
-struct BandGradients {
-  Band of_readers[kCount] = {};
-  Band of_writer = {};
-};
 
 template <int kCount>
 class OwnChunk {

@@ -43,8 +43,9 @@ struct Products {
       const auto keys = k.template tile<Side::right>(c);
       multiply_add(with_k[kQ], queries, keys);
       if constexpr (Algebra::kHasRankOne) {
-        multiply_add(with_k[kA], keys, keys);
-        multiply_add(qq, queries, queries);
+        // Loading a tile again for the other side is cheaper than rearranging its registers.
+        multiply_add(with_k[kA], k.template tile<Side::left>(c), keys);
+        multiply_add(qq, queries, q.template tile<Side::right>(c));
       }
     }
   }

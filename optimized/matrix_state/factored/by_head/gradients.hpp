@@ -1,27 +1,47 @@
-// The key gradients with one decay for each head: ../segment.hpp's equations, a whole row at a
-// time.
+// The key gradients with one decay for each head: ../segment.hpp's equations. The decays are then
+// numbers for each pair of steps, so the keys stay as they are.
+//
+//   1. Each wave finds the weights of its own steps: as readers, against each chunk up to its own,
+//      and as writers, against each chunk from its own on.
+//   2. For each band of keys, while the states' next one is on its way, it adds up their terms and
+//      the weighted keys.
+//   3. It takes the whole rows back through the normalization.
 #pragma once
 
 #include "optimized/matrix_state/factored/by_head/decays.hpp"
-#include "optimized/matrix_state/factored/segment.hpp"
+#include "optimized/matrix_state/factored/state_bands.hpp"
 
 namespace wkvlab::WKVLAB_TARGET::factored {
 
 /// Heads are padded with zeros to N × N.
 template <class Algebra, int N>
 class GradientsByHead {
-  static constexpr int kTiles = N / kTile;
   static constexpr int kCount = kReaders<Algebra>;
+  /// Pair p has the wave's readers and chunk p's writer if p ≤ wave, and otherwise the wave's
+  /// writer and the readers of chunk p − 1.
+  static constexpr int kPairs = kSegmentChunks + 1;
 
-  /// A gradient at the wave's 16 steps.
-  struct KeyRows {
-    Tile at[kTiles];
+  struct Weights {
+    RoundedTile<Bfloat16> of_reader[kCount];
+  };
+
+  /// One band of dq and dk.
+  struct Found {
+    RoundedTile<Bfloat16> of_key[2][2];
+  };
+
+  /// Sums of paths at each of the wave's steps. A lane has its own part of each.
+  struct Paths {
+    PerStep to_reader[kCount] = {};
+    PerStep from_writer{};  ///< Without the writer's factor, as is the next.
+    PerStep outlasting{};   ///< From the writer to the segment's end.
+    PerStep ending{};       ///< Between two steps: those that end here, less those that start here.
+    PerStep from_state[kCount] = {};
   };
 
   struct SharedChunk {
     Rows<N> keys[2];  ///< q and k, which is also the direction of a.
     Rows<N> written, d_reads[kCount];
-    Rows<kBand> leaving;
     Factors factors;
     HeadDecay log;
     /// The paths that end at each step less those that start there, but for the ones that go on to
@@ -35,11 +55,13 @@ class GradientsByHead {
 
   struct Shared {
     SharedChunk chunks[kSegmentChunks];
+    StateBands<N> states;
   };
 
   WKVLAB_DEVICE explicit GradientsByHead(const SegmentPlace<N>& place)
       : place_(place),
         pass_(place.pass),
+        states_(block_shared<Shared>().states),
         chunks_(block_shared<Shared>().chunks),
         own_(chunks_[wave_]) {
     start_loading(own_.keys[kQ], place.of_keys, of_bfloat16(pass_.keys.q));
@@ -48,28 +70,50 @@ class GradientsByHead {
 
   WKVLAB_DEVICE void run(const Head& head) {
     const Chunk chunk = place_.of_keys.at_head(head.h);
-    place_.start_values(head, own_.written, own_.d_reads);
-    const auto [S, dS] = place_.states(head);
-    place_.prefetch(S);
-    place_.prefetch(dS);
-    const StepLoads loads = StepLoads::start(pass_.keys, head, chunk);
+    const StepLoads loads = StepLoads::start(pass_.keys, chunk);
     const Norms norms = place_.norms(head);
-    finish_copies();
-    sync_wave();
+    place_.start_values(head, own_.written, own_.d_reads);
     const float own_log = own_.log.find(pass_.keys, chunk, loads);
     own_.factors.template find<Algebra>(pass_.keys, loads, norms);
+    finish_copies();
+    states_.start(place_, head, 0);
     __syncthreads();
 
     const float whole_log = log_before(kSegmentChunks);
     const PerStep log = own_.log.by_row() + log_before(wave_);
-    PerStep ending{};
-    KeyRows dk{};
-    PerStep along_k{};
-    differentiate_readers(S, log, ending, dk, along_k);
-    if (pass_.dw) put_whole_paths(S, dS, whole_log);
-    differentiate_writer(chunk, dS, log, whole_log, ending, dk, along_k);
-    finish(kA, dk, along_k, pass_.dk);
-    own_.ending.put(ending);
+    Paths paths;
+    Weights weights[kPairs] = {};
+    WKVLAB_NO_UNROLL
+    for (int p = 0; p < kPairs; ++p) {
+      chunked::shift_in(weights,
+                        p <= wave_ ? as_readers(p, log, paths) : as_writer(p - 1, log, paths));
+    }
+
+    const PerStep from_start = exp2_of(log);
+    const PerStep to_end = exp2_of(whole_log - log);
+    Found found[N / kBand] = {};
+    Tile whole_paths{};
+    WKVLAB_NO_UNROLL
+    for (int first = 0; first < N; first += kBand) {
+      finish_copies();
+      __syncthreads();
+      states_.add_whole_paths(whole_paths, 0, wave_);
+      states_.add_whole_paths(whole_paths, 1, wave_);
+      BandGradients<kCount> d = states_.times(own_.d_reads, own_.written);
+      if (first + kBand < N) {
+        __syncthreads();
+        states_.start(place_, head, first + kBand);
+      }
+      decay_state_terms(d, first / kTile, from_start, to_end, paths);
+      chunked::shift_in(found, finish_band(d, first / kTile, weights));
+    }
+
+    put_paths(chunk, paths);
+    put_whole_paths(whole_paths, whole_log);
+    if (place_.is_last_member()) {
+      store(kQ, found, pass_.dq);
+      store(kA, found, pass_.dk);
+    }
     __syncthreads();
     if (pass_.dw) store_dw(chunk, pass_.keys.w_by_head.finish_load(loads.w), own_log);
   }
@@ -83,171 +127,145 @@ class GradientsByHead {
     return sum;
   }
 
-  /// Adds to each of `sums` the state times its values.
-  template <int kSums>
-  WKVLAB_DEVICE void add_state_products(KeyRows (&sums)[kSums], const RoundedTile<Bfloat16>* state,
-                                        Rows<N>* values) const {
-    // The waves start at different tiles, so that each finds most of its loads in the cache.
-    int j = wave_ * place_.value_tiles() / kSegmentChunks;
-    RoundedTile<Bfloat16> coming[kTiles];
-    WKVLAB_UNROLL
-    for (int c = 0; c < kTiles; ++c) coming[c] = state[(j * kTiles + c) * kWaveSize];  // NOLINT
-    WKVLAB_NO_UNROLL
-    for (int left = place_.value_tiles(); left > 0; --left) {
-      Operand<Bfloat16> rows[kSums];
-      WKVLAB_UNROLL
-      for (int n = 0; n < kSums; ++n) rows[n] = values[n].template tile<Side::left>(j);
-      j = j + 1 < place_.value_tiles() ? j + 1 : 0;
-      WKVLAB_UNROLL
-      for (int c = 0; c < kTiles; ++c) {
-        const auto tile = to_operand<Bfloat16>(for_right_side(coming[c]));
-        if (left > 1) coming[c] = state[(j * kTiles + c) * kWaveSize];  // NOLINT(*-widening-*)
-        WKVLAB_UNROLL
-        for (int n = 0; n < kSums; ++n) multiply_add(sums[n].at[c], rows[n], tile);
-      }
-    }
-  }
-
-  /// Scales each row, and returns its product with that row of the keys.
-  static WKVLAB_DEVICE PerStep scale_and_dot(KeyRows& d, const PerStep& factor, Rows<N>& keys) {
-    Tile dots{};
-    WKVLAB_UNROLL
-    for (int c = 0; c < kTiles; ++c) {
-      d.at[c] = d.at[c] * factor;
-      dots = dots + d.at[c] * as_sums(keys.template tile<Side::left>(c));
-    }
-    return row_sums(dots);
-  }
-
-  /// Stores dq, and starts dk with the part that comes through a. `along_k` follows k · dk.
-  WKVLAB_DEVICE void differentiate_readers(const RoundedTile<Bfloat16>* S, const PerStep& log,
-                                           PerStep& ending, KeyRows& dk, PerStep& along_k) {
-    KeyRows d[kCount] = {};
-    PerStep along[kCount];
-    add_state_products(d, S, own_.d_reads);
+  /// Step 1, against the writer of chunk i.
+  WKVLAB_DEVICE Weights as_readers(int i, const PerStep& log, Paths& paths) const {
+    SharedChunk& other = chunks_[i];
+    const int gap = (wave_ - i) * kTile;
+    Tile d_scores[kCount] = {};
+    Tile scores[kCount] = {};
+    add_row_products(d_scores, own_.d_reads, other.written);
+    add_row_products(scores, own_.keys, other.keys[kA]);
+    const Tile decayed_writers = exp2_of(log - (other.log.by_column() + log_before(i))) *
+                                 other.factors.of_writer.by_column();
+    Weights weights;
+    Tile all{};
     WKVLAB_UNROLL
     for (int n = 0; n < kCount; ++n) {
-      along[n] =
-          scale_and_dot(d[n], exp2_of(log) * own_.factors.of_reader[n].by_row(), own_.keys[n]);
-      ending = ending + along[n];
+      const Tile weight =
+          only_where(d_scores[n] * decayed_writers * own_.factors.of_reader[n].by_row(),
+                     [&](int t, int s) { return sees(n, t + gap, s); });
+      weights.of_reader[n] = round_to<Bfloat16>(weight.at);
+      add_own_part(paths.to_reader[n], weight * scores[n]);
+      all = all + weight * scores[n];
     }
-    WKVLAB_NO_UNROLL
-    for (int i = 0; i <= wave_ && wave_ < place_.chunks; ++i) {
-      SharedChunk& other = chunks_[i];
-      const int gap = (wave_ - i) * kTile;
-      Tile d_scores[kCount] = {};
-      Tile scores[kCount] = {};
-      add_row_products(d_scores, own_.d_reads, other.written);
-      add_row_products(scores, own_.keys, other.keys[kA]);
-      const Tile decayed_writers = exp2_of(log - (other.log.by_column() + log_before(i))) *
-                                   other.factors.of_writer.by_column();
-      Operand<Bfloat16> weights[kCount];
-      Tile paths{};
-      WKVLAB_UNROLL
-      for (int n = 0; n < kCount; ++n) {
-        const Tile weight =
-            only_where(d_scores[n] * decayed_writers * own_.factors.of_reader[n].by_row(),
-                       [&](int t, int s) { return sees(n, t + gap, s); });
-        weights[n] = to_operand<Bfloat16>(weight);
-        along[n] = along[n] + row_sums(weight * scores[n]);
-        paths = paths + weight * scores[n];
-      }
-      ending = ending + row_sums(only_where(paths, [&](int t, int s) { return s < t + gap; }));
-      WKVLAB_UNROLL
-      for (int c = 0; c < kTiles; ++c) {
-        const auto by_channel = other.keys[kA].template transposed_tile<Side::right>(c);
-        WKVLAB_UNROLL
-        for (int n = 0; n < kCount; ++n) multiply_add(d[n].at[c], weights[n], by_channel);
-      }
-    }
-    finish(kQ, d[kQ], along[kQ], pass_.dq);
-    if constexpr (Algebra::kHasRankOne) {
-      dk = d[kA];
-      along_k = along[kA];
-    }
+    add_own_part(paths.ending, only_where(all, [&](int t, int s) { return s < t + gap; }));
+    return weights;
   }
 
-  /// Stores dβ, and completes dk.
-  WKVLAB_DEVICE void differentiate_writer(const Chunk& chunk, const RoundedTile<Bfloat16>* dS,
-                                          const PerStep& log, float whole_log, PerStep& ending,
-                                          KeyRows& dk, PerStep& along_k) {
-    KeyRows db[1] = {};
-    add_state_products(db, dS, &own_.written);
-    const PerStep writer = own_.factors.of_writer.by_row();
-    PerStep along = scale_and_dot(db[0], exp2_of(whole_log - log), own_.keys[kA]);
-    own_.outlasting.put(writer * along);
-    WKVLAB_NO_UNROLL
-    for (int i = wave_; i < place_.chunks; ++i) {
-      SharedChunk& other = chunks_[i];
-      const int gap = (i - wave_) * kTile;
-      Tile d_scores[kCount] = {};
-      Tile scores[kCount] = {};
-      add_row_products(d_scores, own_.written, other.d_reads);
-      add_row_products(scores, own_.keys[kA], other.keys);
-      const Tile decays = exp2_of(other.log.by_column() + log_before(i) - log);
-      Tile paths{};
-      WKVLAB_UNROLL
-      for (int n = 0; n < kCount; ++n) {
-        const Tile weight =
-            only_where(d_scores[n] * decays * other.factors.of_reader[n].by_column(),
-                       [&](int s, int t) { return sees(n, t + gap, s); });
-        paths = paths + weight * scores[n];
-        const auto weights = to_operand<Bfloat16>(weight);
-        WKVLAB_UNROLL
-        for (int c = 0; c < kTiles; ++c) {
-          multiply_add(db[0].at[c], weights,
-                       other.keys[n].template transposed_tile<Side::right>(c));
-        }
-      }
-      along = along + row_sums(paths);
-      ending =
-          ending - writer * row_sums(only_where(paths, [&](int s, int t) { return s < t + gap; }));
-    }
+  /// Step 1, against the readers of chunk i.
+  WKVLAB_DEVICE Weights as_writer(int i, const PerStep& log, Paths& paths) const {
+    SharedChunk& other = chunks_[i];
+    const int gap = (i - wave_) * kTile;
+    Tile d_scores[kCount] = {};
+    Tile scores[kCount] = {};
+    add_row_products(d_scores, own_.written, other.d_reads);
+    add_row_products(scores, own_.keys[kA], other.keys);
+    const Tile decays = exp2_of(other.log.by_column() + log_before(i) - log);
+    Weights weights;
+    Tile all{};
     WKVLAB_UNROLL
-    for (int c = 0; c < kTiles; ++c) dk.at[c] = dk.at[c] + db[0].at[c] * writer;
-    along_k = along_k + writer * along;
+    for (int n = 0; n < kCount; ++n) {
+      const Tile weight = only_where(d_scores[n] * decays * other.factors.of_reader[n].by_column(),
+                                     [&](int s, int t) { return sees(n, t + gap, s); });
+      weights.of_reader[n] = round_to<Bfloat16>(weight.at);
+      all = all + weight * scores[n];
+    }
+    add_own_part(paths.from_writer, all);
+    add_own_part(paths.ending, only_where(all, [&](int s, int t) { return s < t + gap; }) *
+                                   -own_.factors.of_writer.by_row());
+    return weights;
+  }
+
+  static WKVLAB_DEVICE void add_own_part(PerStep& of_lane, const Tile& x) {
+    WKVLAB_UNROLL
+    for (int e = 0; e < arch::kElements; ++e) of_lane.at[band::own_row(e)] += x.at[e];
+  }
+
+  /// Step 2.
+  WKVLAB_DEVICE void decay_state_terms(BandGradients<kCount>& d, int first_tile,
+                                       const PerStep& from_start, const PerStep& to_end,
+                                       Paths& paths) const {
+    const Band given[2] = {tiles_of(own_.keys[kQ], first_tile),
+                           tiles_of(own_.keys[kA], first_tile)};
+    WKVLAB_UNROLL
+    for (int n = 0; n < kCount; ++n) {
+      d.of_readers[n] = d.of_readers[n] * (from_start * own_.factors.of_reader[n].by_row());
+      add_products(paths.from_state[n], d.of_readers[n], given[n]);
+    }
+    d.of_writer = d.of_writer * to_end;
+    add_products(paths.outlasting, d.of_writer, given[kA]);
+  }
+
+  /// Adds the weighted keys, and the gradients of the group's earlier heads.
+  WKVLAB_DEVICE Found finish_band(BandGradients<kCount>& d, int first_tile,
+                                  const Weights (&weights)[kPairs]) const {
+    WKVLAB_UNROLL
+    for (int p = 0; p < kPairs; ++p) {
+      if (p == 0 || (p < kSegmentChunks && p <= wave_)) {
+        WKVLAB_UNROLL
+        for (int n = 0; n < kCount; ++n)
+          add_to(d.of_readers[n], weights[p].of_reader[n], chunks_[p].keys[kA], first_tile);
+      } else {
+        WKVLAB_UNROLL
+        for (int n = 0; n < kCount; ++n)
+          add_to(d.of_writer, weights[p].of_reader[n], chunks_[p - 1].keys[n], first_tile);
+      }
+    }
+    Band sums[2] = {d.of_readers[kQ], d.of_writer * own_.factors.of_writer.by_row()};
+    if constexpr (Algebra::kHasRankOne) sums[kA] = sums[kA] + d.of_readers[kA];
+    Found found;
+    WKVLAB_UNROLL
+    for (int key = 0; key < 2; ++key) {
+      place_.add_to_group(static_cast<Reader>(key), first_tile, sums[key].half);
+      WKVLAB_UNROLL
+      for (int half = 0; half < 2; ++half)
+        found.of_key[key][half] = round_to<Bfloat16>(sums[key].half[half].at);
+    }
+    return found;
+  }
+
+  /// Stores dβ, and keeps what dw and the normalization need.
+  WKVLAB_DEVICE void put_paths(const Chunk& chunk, const Paths& paths) {
+    const PerStep writer = own_.factors.of_writer.by_row();
+    PerStep ending = paths.ending;
+    WKVLAB_UNROLL
+    for (int n = 0; n < kCount; ++n) ending = ending + paths.from_state[n];
+    own_.ending.put(across_row(ending));
+    own_.outlasting.put(writer * across_row(paths.outlasting));
     if constexpr (Algebra::kHasRankOne) {
-      chunk.store_steps(pass_.d_beta, along * own_.factors.inverse_norms[kA].by_row());
+      const PerStep from_writer = paths.from_writer + paths.outlasting;
+      chunk.store_steps(pass_.d_beta,
+                        across_row(from_writer) * own_.factors.inverse_norms[kA].by_row());
+      WKVLAB_UNROLL
+      for (int n = 0; n < kCount; ++n)
+        along_[n] = along_[n] + paths.to_reader[n] + paths.from_state[n];
+      along_[kA] = along_[kA] + writer * from_writer;
     }
   }
 
-  /// Σ S ⊙ dS is the trace of their product. The waves share out the tiles.
-  WKVLAB_DEVICE void put_whole_paths(const RoundedTile<Bfloat16>* S,
-                                     const RoundedTile<Bfloat16>* dS, float whole_log) {
-    Tile sum{};
-    WKVLAB_NO_UNROLL
-    for (int j = wave_; j < place_.value_tiles(); j += kSegmentChunks) {
-      WKVLAB_UNROLL
-      for (int c = 0; c < kTiles; ++c) {
-        const int at = (j * kTiles + c) * kWaveSize;
-        multiply_add(sum, to_operand<Bfloat16>(for_right_side(S[at])),
-                     to_operand<Bfloat16>(for_right_side(dS[at])));
-      }
-    }
+  WKVLAB_DEVICE void put_whole_paths(Tile on_diagonal, float whole_log) const {
     float trace = 0;
-    sum.for_each([&](float x, int row, int column) { trace += row == column ? x : 0; });
+    on_diagonal.for_each([&](float x, int row, int column) { trace += row == column ? x : 0; });
     trace = sum_over_lanes(trace, kWaveSize);
     if (lane_index() == 0) own_.whole_paths = trace * fast_exp2(whole_log);
   }
 
-  /// Takes a gradient back through the normalization, given its product with the keys, and adds it
-  /// to the group's. The group's last head stores the sum.
-  WKVLAB_DEVICE void finish(Reader key, KeyRows& d, const PerStep& along, const Array& result) {
-    if (Algebra::kHasRankOne && pass_.keys.normalize) {
-      const PerStep inverse = own_.factors.inverse_norms[key].by_row();
-      const PerStep share = along * inverse * inverse;
-      WKVLAB_UNROLL
-      for (int c = 0; c < kTiles; ++c)
-        d.at[c] = d.at[c] - as_sums(own_.keys[key].template tile<Side::left>(c)) * share;
-    }
-    if (!place_.add_to_group(key, 0, d.at)) return;
+  /// Step 3. The wave's values have been used, so the rows leave through their place.
+  WKVLAB_DEVICE void store(Reader key, const Found (&found)[N / kBand], const Array& result) const {
+    const bool corrects = Algebra::kHasRankOne && pass_.keys.normalize;
+    const PerStep inverse = corrects ? own_.factors.inverse_norms[key].by_row() : PerStep{};
+    const PerStep share = across_row(along_[key]) * inverse * inverse;
+    sync_wave();
     WKVLAB_UNROLL
-    for (int c = 0; c < kTiles; c += 2) {
-      WKVLAB_UNROLL
-      for (int half = 0; half < 2; ++half)
-        own_.leaving.put(half, round_to<Bfloat16>(d.at[c + half].at));
-      store_band(own_.leaving, place_.of_keys, result, c * kTile);
+    for (int c = 0; c < N / kTile; ++c) {
+      RoundedTile<Bfloat16> d = found[c / 2].of_key[key][c % 2];
+      if (corrects) {
+        const Tile given = as_sums(own_.keys[key].template tile<Side::left>(c));
+        d = round_to<Bfloat16>((to_tile<Bfloat16>(d) - given * share).at);
+      }
+      own_.written.put(c, d);
     }
+    store_rows(own_.written, place_.of_keys, result);
   }
 
   /// The paths through step t are those that end at t or later, less those that start there or
@@ -277,8 +295,10 @@ class GradientsByHead {
   const SegmentPlace<N>& place_;
   const KeyGradients& pass_;
   const int wave_ = place_.wave;
+  StateBands<N>& states_;
   SharedChunk* chunks_;
   SharedChunk& own_;
+  PerStep along_[2] = {};  ///< This lane's part of q · dq and of k · dk, over the whole group.
 };
 
 }  // namespace wkvlab::WKVLAB_TARGET::factored
