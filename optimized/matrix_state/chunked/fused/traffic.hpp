@@ -228,8 +228,8 @@ class Traffic {
     table.template store<true, Element>(own_tile(slab), round_to<Element>(x.at));
   }
 
-  /// Of several slots, with one branch.
-  template <class Element, int kChunks, class Slot>  // with `auto` for Slot, nvcc 12.1 crashes
+  /// Of several slots, with one branch. (nvcc 12.1 crashes on `auto*` before a default argument.)
+  template <class Element, int kChunks, class Slot>
   WKVLAB_DEVICE void read_w(Slot* slots, Tile (&w)[kChunks], int slab = 0) const {
     if (has_wide_w()) {
       WKVLAB_UNROLL

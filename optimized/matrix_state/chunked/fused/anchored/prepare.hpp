@@ -33,9 +33,9 @@ struct Tables {
 
 /// Decays the wave's tiles of each key in kChunks slots, in place. Returns each one's whole decay.
 /// No load can pass a store, so all loads come first.
-template <int kChunks, class Algebra, class T, int K, int kSlabs>
+template <int kChunks, class Algebra, class T, int K, int kSlabs, class Slot>
 WKVLAB_DEVICE std::array<PerStep, kChunks> decay_in_place(
-    const Traffic<Algebra, T, K, kSlabs>& traffic, auto* slots, const PerStep& w_offset,
+    const Traffic<Algebra, T, K, kSlabs>& traffic, Slot* slots, const PerStep& w_offset,
     int slab = 0) {
   Tile w[kChunks];
   Tile keys[kChunks][kKeys];
