@@ -72,10 +72,11 @@ class Traffic {
         padding_(static_cast<int>(-walk.span.steps & (kTile - 1))) {}
 
   /// A copy whose addresses nvcc works out again, rather than spilling them and fetching them back.
+  /// With two slabs there are twice as many, and that would cost more than it saves.
   WKVLAB_DEVICE Traffic anew() const {
     Traffic copy = *this;
 #if defined(__CUDA_ARCH__)
-    asm volatile("mov.u32 %0, %%tid.x;" : "=r"(copy.thread_));
+    if (kSlabs == 1) asm volatile("mov.u32 %0, %%tid.x;" : "=r"(copy.thread_));
 #endif
     return copy;
   }

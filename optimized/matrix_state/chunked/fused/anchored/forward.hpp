@@ -8,7 +8,6 @@ namespace wkvlab::WKVLAB_TARGET::chunked::fused {
 template <class Algebra, class T, int K, int kSlabs>
 class AnchoredChunks {
   using Mover = Traffic<Algebra, T, K, kSlabs>;
-  static constexpr int kTogether = 2;
 
  public:
   static constexpr bool kDecaysApart = true;
@@ -36,16 +35,12 @@ class AnchoredChunks {
   /// decay for now.
   WKVLAB_DEVICE void decay_keys(int first) {
     WKVLAB_UNROLL
-    for (int i = 0; i < 2 * kSlabs; i += kTogether) {
+    for (int i = 0; i < 2 * kSlabs; ++i) {
       const int slab = i / 2;
       const int c = first + i % 2;
-      const auto whole = decay_in_place<kTogether>(traffic_, slots_ + c, w_offset_[slab], slab);
-      WKVLAB_UNROLL
-      for (int n = 0; n < kTogether; ++n) {
-        whole_[slab] =
-            each([&](float x, float kept) { return lane_index() % 4 == c + n ? x : kept; },
-                 whole[n], whole_[slab]);
-      }
+      const PerStep whole = decay_in_place(traffic_, slots_[c], w_offset_[slab], slab);
+      whole_[slab] = each([&](float x, float kept) { return lane_index() % 4 == c ? x : kept; },
+                          whole, whole_[slab]);
     }
   }
 
