@@ -248,7 +248,7 @@ def separate_streams():
     together = threading.Barrier(len(known))
 
     def late_copy(x):
-        copy = torch.full_like(x, torch.nan)
+        copy = torch.full_like(x, torch.nan if x.is_floating_point() else 0)
         torch.cuda._sleep(500_000)
         return copy.copy_(x)
 
