@@ -19,9 +19,12 @@ namespace wkvlab::WKVLAB_TARGET::factored {
 using chunked::Array;
 using Chunk = chunked::Chunk<Bfloat16>;
 
+/// A background copy takes a cycle for each row of banks that it touches, of this many bytes.
+inline constexpr int kBankRow = 128;
+
 /// A chunk's 16 steps of N channels, in shared memory.
 template <int N>
-using Rows = SharedTiles<Bfloat16, N>;
+struct alignas(kBankRow) Rows : SharedTiles<Bfloat16, N> {};
 
 /// The gradients' kernel holds five arrays of a segment, and AMD has room for them up to this size.
 #if defined(WKVLAB_NVIDIA)

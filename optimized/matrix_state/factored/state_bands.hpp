@@ -71,7 +71,7 @@ class StateBands {
  private:
   /// In the checkpoints' own layout.
   struct OfOne {
-    alignas(16) RoundedTile<Bfloat16> tiles[kTiles][2][kWaveSize];
+    alignas(kBankRow) RoundedTile<Bfloat16> tiles[kTiles][2][kWaveSize];
 
     WKVLAB_DEVICE Operand<Bfloat16> tile(int value_tile, int half) const {
       return to_operand<Bfloat16>(for_right_side(tiles[value_tile][half][pinned_lane()]));

@@ -10,8 +10,6 @@
 // end. Each is the product of a matrix of keys and a factor for each step.
 #pragma once
 
-#include <type_traits>
-
 #include "optimized/gpu/bounds.hpp"
 #include "optimized/matrix_state/factored/state.hpp"
 
@@ -24,34 +22,40 @@ class SweepBlock {
   static constexpr bool kLoadsStepsAhead = Prepared::kRoundsInMemory == 2;
   static constexpr bool kForward = kPass == Pass::forward;
   static constexpr int kStep = kForward ? 1 : -1;
-  /// The head and the chunks' places are then kept in shared memory, which is quicker to get at
-  /// than where the compiler would spill them. Otherwise registers are quicker still.
-  static constexpr bool kSharesPlaces = Prepared::kFillsRegisters;
-  static_assert(!kSharesPlaces || Prepared::kRoundsInMemory == 1,
-                "it needs the barrier between rounds");
-
-  using HeldHead = std::conditional_t<kSharesPlaces, const Head&, Head>;
+  /// A wave places its chunk of the next round while others may still be in the last one.
+  static constexpr int kPlacedRounds = 4;
 
  public:
   static constexpr int kWaves = N / kBand;
 
   struct Shared {
+    /// These are quicker to get at here than where the compiler would spill them.
     Head head;
     Index first_slot;
-    Chunk places[2][kWaves];
+    Chunk places[kPlacedRounds][kWaves];
     Prepared chunks[Prepared::kRoundsInMemory][kWaves];
     Rows<kBand> values[kWaves][kWaves];  ///< Each wave's own, for each chunk.
   };
 
   WKVLAB_DEVICE explicit SweepBlock(const Sweep& sweep)
-      : sweep_(sweep), heads_(sweep.keys.heads), shared_(block_shared<Shared>()) {}
+      : sweep_(sweep), heads_(sweep.keys.heads), shared_(block_shared<Shared>()) {
+    if (thread_index() == 0) {
+      const auto H = static_cast<unsigned>(heads_.H);
+      const unsigned nth = blockIdx.x / H;
+      const Sequence own = heads_.sequences.at(sweep.order != nullptr ? sweep.order[nth] : nth);
+      shared_.head = heads_.at(own, blockIdx.x % H);
+      shared_.first_slot = Segments{}.first_slot(heads_.sequences, own);
+    }
+    __syncthreads();
+    chunks_ = uniform(static_cast<int>(ceil_div(head_.sequence.length, kTile)));
+  }
 
   WKVLAB_DEVICE void run() {
     const Sequence& sequence = head_.sequence;
     const int rounds = (chunks_ + kWaves - 1) / kWaves;
     int round = kForward ? 0 : rounds - 1;
     place(round);
-    if (kSharesPlaces) __syncthreads();
+    __syncthreads();
     look_ahead(round);
     if (sequence.poisoned) {
       state_.fill(kNaN<float>);
@@ -98,44 +102,18 @@ class SweepBlock {
  private:
   WKVLAB_DEVICE int column() const { return wave_ * kBand; }
 
-  WKVLAB_DEVICE Head find_head() const {
-    const auto H = static_cast<unsigned>(heads_.H);
-    const unsigned nth = blockIdx.x / H;
-    return heads_.at(heads_.sequences.at(sweep_.order != nullptr ? sweep_.order[nth] : nth),
-                     blockIdx.x % H);
-  }
-
-  WKVLAB_DEVICE HeldHead hold_head() const {
-    if constexpr (kSharesPlaces) {
-      if (thread_index() == 0) {
-        shared_.head = find_head();
-        shared_.first_slot = Segments{}.first_slot(heads_.sequences, shared_.head.sequence);
-      }
-      __syncthreads();
-      return shared_.head;
-    } else {
-      return find_head();
-    }
-  }
-
-  WKVLAB_DEVICE Chunk find_chunk(int round, int i) const {
-    return Chunk::at(heads_.sequences, head_.sequence, 0, head_.h,
-                     Index{round * kWaves + i} * kTile);
-  }
-
   /// Finds the wave's chunk of that round, for all waves to use after the next barrier.
   WKVLAB_DEVICE void place(int round) const {
-    if (!kSharesPlaces || !has_chunk(round)) return;
-    const Chunk own = find_chunk(round, wave_);
-    if (lane_index() == 0) shared_.places[round & 1][wave_] = own;
+    if (!has_chunk(round)) return;
+    const Chunk own = Chunk::at(heads_.sequences, head_.sequence, 0, head_.h,
+                                Index{round * kWaves + wave_} * kTile);
+    if (lane_index() == 0) shared_.places[round & (kPlacedRounds - 1)][wave_] = own;
   }
 
   WKVLAB_DEVICE Chunk chunk(int round, int i) const {
-    if constexpr (kSharesPlaces) {
-      return shared_.places[round & 1][i];
-    } else {
-      return find_chunk(round, i);
-    }
+    const Chunk& x = shared_.places[round & (kPlacedRounds - 1)][i];
+    return {uniform(x.batch),  uniform(x.step),  uniform(x.head), 0,
+            uniform(x.exists), uniform(x.active)};
   }
 
   WKVLAB_DEVICE Prepared& prepared(int round, int i) const {
@@ -146,16 +124,13 @@ class SweepBlock {
     return round >= 0 && round * kWaves + wave_ < chunks_;
   }
 
-  WKVLAB_DEVICE Index slot(int chunk) const {
-    const Index first = kSharesPlaces ? shared_.first_slot
-                                      : Segments{}.first_slot(heads_.sequences, head_.sequence);
-    return first + chunk / kSegmentChunks;
-  }
+  WKVLAB_DEVICE Index slot(int chunk) const { return shared_.first_slot + chunk / kSegmentChunks; }
 
   WKVLAB_DEVICE void prepare(int round) const {
     const int i = round * kWaves + wave_;
     const Chunk own = chunk(round, wave_);
-    const StepLoads loads = kLoadsStepsAhead ? loads_ : StepLoads::start(sweep_.keys, own);
+    const StepLoads loads =
+        kLoadsStepsAhead ? StepLoads(loads_) : StepLoads::start(sweep_.keys, own);
     const Norms norms =
         prepared(round, wave_).prepare(sweep_.keys, own, own.at_head(head_.key_head), loads);
     if (!kForward && Algebra::kHasRankOne && sweep_.keys.normalize && lane_index() < kTile)
@@ -202,8 +177,8 @@ class SweepBlock {
   const Heads& heads_;
   Shared& shared_;
   const int wave_ = uniform_wave_index();
-  HeldHead head_ = hold_head();
-  const int chunks_ = static_cast<int>(ceil_div(head_.sequence.length, kTile));
+  const Head& head_ = shared_.head;
+  int chunks_ = 0;
   StepLoads loads_;
   WaveState<N> state_;
 };

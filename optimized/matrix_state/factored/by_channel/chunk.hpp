@@ -13,7 +13,6 @@ class ChunkByChannel : public Scores<Algebra> {
 
  public:
   static constexpr int kRoundsInMemory = 1;
-  static constexpr bool kFillsRegisters = N > 64;
   static constexpr int kFewestBlocks = N == 64 ? 4 : 2;
 
   static WKVLAB_DEVICE int channel(int tile, int column) {

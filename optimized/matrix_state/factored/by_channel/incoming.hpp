@@ -76,7 +76,7 @@ class IncomingBand {
     forget_memory();
   }
 
-  Words words_[kW + 2][band::kGroups][kWaveSize];
+  alignas(kBankRow) Words words_[kW + 2][band::kGroups][kWaveSize];
 };
 
 }  // namespace wkvlab::WKVLAB_TARGET::factored

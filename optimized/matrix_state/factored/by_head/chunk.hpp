@@ -12,7 +12,6 @@ class ChunkByHead : public Scores<Algebra> {
  public:
   /// It is small enough for the next round's q and k to arrive beside it.
   static constexpr int kRoundsInMemory = 2;
-  static constexpr bool kFillsRegisters = false;
   static constexpr int kFewestBlocks = N == 64 ? 6 : 2;
 
   static WKVLAB_DEVICE int channel(int tile, int column) { return tile * kTile + column; }
