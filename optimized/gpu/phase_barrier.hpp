@@ -25,7 +25,7 @@ class alignas(8) PhaseBarrier {
 #endif
   }
 
-  // Every lane of the wave must reach each of these two.
+  // Every lane of the wave must reach each of the calls below.
 
   WKVLAB_DEVICE void arrive() {
     sync_wave();
@@ -41,11 +41,26 @@ class alignas(8) PhaseBarrier {
 #endif
   }
 
-  /// Waits for the end of a phase, and then sees what the arriving waves wrote. Only its parity is
-  /// known, so it must be the present phase or the last. Phase −1 has ended from the start.
-  WKVLAB_DEVICE void wait([[maybe_unused]] int phase) {
+  /// Once it has, the wave sees what the arriving ones wrote. Only a phase's parity is known, so it
+  /// must be the present phase or the last. Phase −1 has ended from the start.
+  WKVLAB_DEVICE bool has_ended([[maybe_unused]] int phase) const {
+    int ended = 0;
 #if defined(WKVLAB_EMULATED)
-    while (arrivals_ / expected_ % 2 == (phase & 1)) emulator::give_way(false);
+    ended = static_cast<int>(arrivals_ / expected_ % 2 != (phase & 1));
+#elif __CUDA_ARCH__ >= 800
+    asm volatile(
+        "{ .reg .pred ended; mbarrier.test_wait.parity.shared.b64 ended, [%1], %2;"
+        "selp.b32 %0, 1, 0, ended; }"
+        : "=r"(ended)
+        : "r"(address()), "r"(phase & 1)
+        : "memory");
+#endif
+    return ended != 0;
+  }
+
+  WKVLAB_DEVICE void wait([[maybe_unused]] int phase) const {
+#if defined(WKVLAB_EMULATED)
+    while (!has_ended(phase)) emulator::give_way(false);
 #elif __CUDA_ARCH__ >= 800
     asm volatile(
         "{ .reg .pred ended; again:"

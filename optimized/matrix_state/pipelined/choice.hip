@@ -46,16 +46,14 @@ double chunks(Index steps) { return static_cast<double>(steps) / kChunkSteps; }
 
 }  // namespace
 
-/// A block has a multiprocessor to itself. Once the blocks take several turns, the sweeps that
-/// share one among several heads catch up: sooner if decays may be steep, and for heads of 128,
-/// whose keys those prepare only once. Heads of 256 have no sweep that does better.
+/// A block has a multiprocessor to itself. Once the blocks must take turns, the sweeps that share
+/// one among several heads catch up, except for heads over 128.
 bool is_faster(const Problem& problem, const Sweep& sweep) {
   if (!takes(problem)) return false;
   if (problem.K > 128 || (sweep.spans.length > 0 && sets_the_pace(problem))) return true;
-  const bool is_quick = problem.K <= 64 && problem.decay == Decay::sigmoid;
-  if (is_quick && sweep.reversed) return true;  // there is no fused sweep in that direction
-  const Index turns = is_quick ? 2 : 1;
-  return sweep.rows() * problem.H * ceil_div(sweep.columns, 64) <= turns * multiprocessors(problem);
+  // No fused sweep runs in reverse, and the staged one takes no advantage of mild decays.
+  if (sweep.reversed && problem.K <= 64 && problem.decay == Decay::sigmoid) return true;
+  return sweep.rows() * problem.H * ceil_div(sweep.columns, 64) <= multiprocessors(problem);
 }
 
 bool is_faster_in_two_launches(const Problem& problem, const Sweep& sweep) {

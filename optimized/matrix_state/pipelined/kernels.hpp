@@ -11,7 +11,7 @@ namespace wkvlab::WKVLAB_TARGET::chunked::pipelined {
 // The rings are as long as fits the 99 KiB that every card from Ampere on gives a block.
 using HalfHead = BlockShape<64, 32, 6, 8>;
 using WholeHead = BlockShape<64, 64, 4, 7>;
-using SpanMap = BlockShape<64, 128, 4, 6, false>;  ///< [E | M], from keys that are prepared once.
+using SpanMap = BlockShape<64, 128, 6, 6, false>;  ///< [E | M], from keys that are prepared once.
 using MediumHead = BlockShape<128, 64, 4, 4>;
 using WideHead = BlockShape<256, 64, 2, 2>;
 
