@@ -11,8 +11,8 @@ namespace {
 
 bool suits(const Call& call) {
   const Problem problem(call);
-  return pipelined::sets_the_pace(problem) ? pipelined::gains_by_splitting(problem)
-                                           : suits_split(problem, Wkv7::kRankOne);
+  return suits_split(problem, Wkv7::kRankOne) &&
+         (!pipelined::sets_the_pace(problem) || pipelined::gains_by_splitting(problem));
 }
 
 void plan(const Problem& problem, Context& context, const Kernels& kernels, Sweep& sweep) {

@@ -65,18 +65,16 @@ bool sets_the_pace(const Problem& problem) {
   return takes(problem) && (problem.K > 128 || (problem.K <= 64 && problem.V <= 64));
 }
 
+/// The host cannot see the lengths of packed sequences, and one of them may fill most of its row.
 bool gains_by_splitting(const Problem& problem) {
   const Sequences& all = problem.sequences;
-  const Index room = multiprocessors(problem);
-  if (slices(problem, all.S) == 0 || 3 * slices(problem, all.S) > room) return false;
-  const Index steps = all.B * all.T / all.S;
   const Index length = best_spans(problem).length;
-  const Index spans = ceil_div(steps, length);
-  const Index turns = ceil_div(slices(problem, all.S * spans), room);
+  const Index spans = ceil_div(all.T, length);
+  const Index turns = ceil_div(slices(problem, all.B * spans), multiprocessors(problem));
   const Pace pace = pace_of(problem);
-  return pace.split * chunks(turns * length) + pace.composing * static_cast<double>(spans) +
-             kTwoMoreLaunches <
-         pace.whole * chunks(steps);
+  const double split = pace.split * chunks(turns * length) +
+                       pace.composing * static_cast<double>(spans) + kTwoMoreLaunches;
+  return split < pace.whole * chunks(all.T);
 }
 
 /// One block for each multiprocessor, unless composing the spans would take over. Long spans are

@@ -13,7 +13,7 @@ bool is_faster(const Problem& problem, const Sweep& sweep);
 /// that finds both and walks each row alone.
 bool is_faster_in_two_launches(const Problem& problem, const Sweep& sweep);
 
-/// Whether the two below hold for this call, in place of the split rung's own rule.
+/// Whether the two below hold for this call. The split rung's own rule is for the other sweeps.
 bool sets_the_pace(const Problem& problem);
 bool gains_by_splitting(const Problem& problem);
 Segments best_spans(const Problem& problem);

@@ -107,17 +107,18 @@ def test_the_same_bits_in_any_order_of_the_waves(K):
 
 
 @pytest.mark.parametrize(
-    ("B", "T", "H", "rung"),
+    ("B", "T", "H", "ends", "rung"),
     [
-        (1, 1024, 32, "chunked"),
-        (1, 32768, 32, "split"),
-        (2, 32768, 32, "chunked"),
-        (1, 4096, 12, "split"),
+        (1, 1024, 32, None, "chunked"),
+        (1, 32768, 32, None, "split"),
+        (2, 32768, 32, None, "chunked"),
+        (1, 4096, 12, None, "split"),
+        (1, 32768, 32, [0, 30000, 32768], "split"),
     ],
 )
-def test_auto_splits_only_long_sequences_that_leave_most_of_the_card_idle(B, T, H, rung):
+def test_auto_splits_only_long_sequences_that_leave_most_of_the_card_idle(B, T, H, ends, rung):
     step = wkvlab.random_inputs("wkv7", B=B, T=1, H=H, K=64, dtype="bfloat16")
     inputs = {name: np.broadcast_to(step[name], (B, T, H, 64)) for name in "rkvwab"}
     with emulator.using("nvidia", card=emulator.Card(multiprocessors=132)):
-        plan = Problem("wkv7", inputs, {"decay": "log"}).plan("emulated.auto")
+        plan = Problem("wkv7", inputs, {"decay": "log", "cu_seqlens": ends}).plan("emulated.auto")
     assert plan.kernel == f"emulated.{rung}"
