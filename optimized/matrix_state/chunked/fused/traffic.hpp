@@ -131,8 +131,8 @@ class Traffic {
     });
     // A step that is not active gets the w for which λ is 1, so no later code need know of it.
     const auto fetch_w = [&]<class Element>(Element, void* place, int t, int i) {
-      const int channel = i * static_cast<int>(sizeof(Words) / sizeof(Element));
-      copy_or_fill(place, pack(op.decay, steps, t, i), steps.is_active(t) & (channel < keys()),
+      const bool is_channel = i * static_cast<int>(sizeof(Words) / sizeof(Element)) < keys();
+      copy_or_fill(place, pack(op.decay, steps, t, i), steps.is_active(t) & is_channel,
                    without_decay<Element>(sweep.heads.decay));
     };
     if (has_wide_w()) {
@@ -151,7 +151,8 @@ class Traffic {
         [&](Key key) { flush(slot.keys[key], op.gradient[key], steps, 0, keys()); });
     if (!has_wide_w()) return flush(slot.w.narrow, op.dw, steps, 0, keys());
     for_own_packs<K / 4>([&](int t, int i) {
-      store_words_if(steps.has(t) & (4 * i < keys()), pack(op.dw, steps, t, i),
+      const bool is_channel = 4 * i < keys();
+      store_words_if(steps.has(t) & is_channel, pack(op.dw, steps, t, i),
                      reinterpret_cast<Words&>(slot.w.wide_at(t, 4 * i)), steps.is_active(t));
     });
   }
