@@ -1,6 +1,6 @@
 // wkv6 has so little arithmetic that telling one layout from another shows in its time. So the
-// staged sweep is compiled once more for dense bfloat16 heads of 64 with no mask, from a copy of
-// its arguments in which those facts are constants.
+// staged kernels are compiled once more for dense bfloat16 heads of 64 with no mask, from a copy of
+// their arguments in which those facts are constants.
 #pragma once
 
 #include "optimized/matrix_state/chunked/staged/kernels.hpp"
@@ -33,6 +33,9 @@ WKVLAB_HOST_DEVICE void dense_facts(Heads& heads, Wkv6Arrays& op, Fact fact) {
   of(op.decay);
   of(op.v);
   of(op.y);
+  of(op.gradient[Key::r]);
+  of(op.gradient[Key::k]);
+  of(op.dw);
   of(op.dv);
 }
 
@@ -43,17 +46,31 @@ inline bool is_dense(Heads heads, Wkv6Arrays op) {
   return holds;
 }
 
-using DenseSweep = PairedSweep<Wkv6, kDenseHead>;
-
-template <bool kReversed>
-__global__ void WKVLAB_LAUNCH_BOUNDS(2 * kDenseHead, 4) dense_sweep(Sweep sweep, Wkv6Arrays op) {
-  sweep.reversed = kReversed;
-  dense_facts(sweep.heads, op, [](auto& field, auto value, bool) { field = value; });
+template <class Block, class Pass>
+WKVLAB_DEVICE void run_as_dense(Pass pass, Wkv6Arrays op) {
+  dense_facts(pass.heads, op, [](auto& field, auto value, bool) { field = value; });
   if constexpr (arch::kHasMatrixCores)
-    DenseSweep(sweep, op, block_shared<DenseSweep::Shared>()).run();
+    Block(pass, op, block_shared<typename Block::Shared>()).run();
 }
 
-// This is more specific than the engine's, and its calls find it if this header comes first.
+using DenseSweep = PairedSweep<Wkv6, kDenseHead>;
+using DenseGradients = ChannelBlock<Wkv6, false>;
+
+template <bool kReversed>
+__global__ void WKVLAB_LAUNCH_BOUNDS(2 * kDenseHead, 4)
+    dense_sweep(Sweep sweep, const Wkv6Arrays op) {
+  sweep.reversed = kReversed;
+  run_as_dense<DenseSweep>(sweep, op);
+}
+
+template <class Block>
+__global__ void WKVLAB_LAUNCH_BOUNDS(kSegmentChunks* kBand, 4)
+    dense_gradients(const KeyGradients pass, const Wkv6Arrays op) {
+  run_as_dense<Block>(pass, op);
+}
+
+// These two are more specific than the engine's, and its calls find them if this header comes
+// first.
 
 inline bool try_sweep(const Problem& problem, const Context& context, const Wkv6Arrays& op,
                       const Sweep& sweep) {
@@ -61,6 +78,17 @@ inline bool try_sweep(const Problem& problem, const Context& context, const Wkv6
     return try_sweep<Wkv6>(problem, context, op, sweep);
   launch<DenseSweep::Shared>(context, sweep.reversed ? dense_sweep<true> : dense_sweep<false>,
                              sweep.rows() * problem.H, 2 * kDenseHead, sweep, op);
+  return true;
+}
+
+inline bool try_key_gradients(const Problem& problem, const Context& context, const Wkv6Arrays& op,
+                              const KeyGradients& pass) {
+  if (problem.is_precise() || !is_dense(problem, op))
+    return try_key_gradients<Wkv6>(problem, context, op, pass);
+  launch<DenseGradients::Shared>(
+      context, dense_gradients<DenseGradients>,
+      Segments{}.slots(problem.sequences) * problem.H * problem.key_bands(), kSegmentChunks * kBand,
+      pass, op);
   return true;
 }
 

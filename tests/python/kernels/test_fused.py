@@ -1,6 +1,6 @@
 """On NVIDIA, the chunked and split rungs have kernels that take a segment of 64 steps at a time and
 do the whole backward pass in one launch. wkv7 gets them for the sigmoid form of decay, which the
-other suites seldom use, and wkv6 for the other forms."""
+other suites seldom use, and wkv6 for the raw and log forms."""
 
 import functools
 

@@ -3,7 +3,7 @@
 // They leave and read the same trail as the others.
 //
 //   anchored/   for an op with the rank-one term, where its decays are mild
-//   tree/       for one with a bonus, at any decay
+//   tree/       for one with a bonus, at any strength of decay in the raw or log form
 #pragma once
 
 #include "optimized/matrix_state/chunked/plain_arrays.hpp"

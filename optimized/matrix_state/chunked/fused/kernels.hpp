@@ -39,7 +39,8 @@ class Launcher {
 
   bool takes_inputs() const {
     const int largest_head = (Algebra::kRankOne ? 128 : 64) - (problem_.is_precise() ? 64 : 0);
-    const bool takes_form = !Algebra::kRankOne || problem_.decay == Decay::sigmoid || needs_scan();
+    const bool takes_form =
+        Algebra::kRankOne ? problem_.decay == Decay::sigmoid || needs_scan() : is_raw_or_log();
     return takes_form && problem_.K <= largest_head && are_packed(op_.key) && op_.v.is_packed &&
            (op_.decay.is_packed_as(op_.v.dtype) || op_.decay.is_packed_as(DType::float32));
   }
@@ -58,11 +59,15 @@ class Launcher {
   }
 
  private:
+  bool is_raw_or_log() const {
+    return problem_.decay == Decay::raw || problem_.decay == Decay::log;
+  }
+
   /// In a small call, the scan's launches would cost more than they gain.
   bool needs_scan() const {
     const Index steps = problem_.sequences.B * problem_.sequences.T * problem_.H;
-    return Algebra::kRankOne && (problem_.decay == Decay::raw || problem_.decay == Decay::log) &&
-           !op_.w_offset && steps >= Index{1024} * card(problem_.call).multiprocessors;
+    return Algebra::kRankOne && is_raw_or_log() && !op_.w_offset &&
+           steps >= Index{1024} * card(problem_.call).multiprocessors;
   }
 
   template <class Block>

@@ -23,14 +23,12 @@ WKVLAB_DEVICE void copy_or_fill(void* shared, const void* from, bool wanted, std
 #endif
 }
 
-/// A word of the w for which λ is 1: that is 0, 1 or −∞.
+/// A word of the w for which λ is 1: that is 0 in the log form, and otherwise −∞.
 template <class Element>
 WKVLAB_DEVICE std::uint32_t without_decay(Decay form) {
-  constexpr bool kIsWide = std::is_same_v<Element, float>;
-  constexpr bool kIsFloat16 = std::is_same_v<Element, Float16>;
   if (form == Decay::log) return 0;
-  if (form == Decay::factor) return kIsWide ? 0x3f800000 : kIsFloat16 ? 0x3c003c00 : 0x3f803f80;
-  return kIsWide ? 0xff800000 : kIsFloat16 ? 0xfc00fc00 : 0xff80ff80;
+  if (std::is_same_v<Element, float>) return 0xff800000;
+  return std::is_same_v<Element, Float16> ? 0xfc00fc00 : 0xff80ff80;
 }
 
 /// The steps of a chunk.
@@ -72,11 +70,11 @@ class Traffic {
         padding_(static_cast<int>(-walk.span.steps & (kTile - 1))) {}
 
   /// A copy whose addresses nvcc works out again, rather than spilling them and fetching them back.
-  /// With two slabs there are twice as many, and that would cost more than it saves.
+  /// Larger heads gain nothing from it.
   WKVLAB_DEVICE Traffic anew() const {
     Traffic copy = *this;
 #if defined(__CUDA_ARCH__)
-    if (kSlabs == 1) asm volatile("mov.u32 %0, %%tid.x;" : "=r"(copy.thread_));
+    if (K == 64) asm volatile("mov.u32 %0, %%tid.x;" : "=r"(copy.thread_));
 #endif
     return copy;
   }

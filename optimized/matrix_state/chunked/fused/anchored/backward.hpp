@@ -23,8 +23,6 @@ class AnchoredBackward {
   using Mover = Traffic<Algebra, T, K, 1>;
   static constexpr int kTiles = K / kTile;
   static constexpr int kLast = kSegmentChunks - 1;
-  using Shelves = std::conditional_t<kTeams == 2, StateShelves<T, K>, NoShelves>;
-  using States = HeldStates<T, K, Shelves>;
 
   struct Slot {
     Table<T, K> keys[kKeys];  ///< Their gradients take their place, and so does that of w.
@@ -48,7 +46,6 @@ class AnchoredBackward {
 
   struct Shared {
     Slot slots[kSegmentChunks];
-    [[no_unique_address]] Shelves shelves;
     // These are of the chunk at hand.
     Table<T, K> dS[kTiles];  ///< For each 16 values.
     Table<Bfloat16, K> dv;
@@ -80,7 +77,8 @@ class AnchoredBackward {
     Extent extent{.first_chunk = walk.rounds * kSegmentChunks};  // the first round only fetches
     WKVLAB_NO_UNROLL
     do {
-      States states(traffic_, kOwnsChannels ? Extent{extent} : Extent{}, shared_.shelves);
+      HeldStates<T, K> states;
+      if constexpr (kOwnsChannels) states.fetch(traffic_, extent);
       const Extent next = decay_keys<kOwnsValues, kOwnsChannels>(extent);
       if (kOwnsValues && extent.has(walk.wave)) {
         Slot& slot = shared_.slots[walk.wave];
@@ -99,14 +97,17 @@ class AnchoredBackward {
         if (exists) {
           if (kOwnsValues) traffic_.flush_values(shared_.dv, traffic_.op.dv, extent.steps(c));
           if constexpr (kOwnsChannels) {
-            states.enter(c);
+            if (c == 0) states.put_in_order();
             find_key_gradients(shared_.slots[c], states);
           } else {
             find_score_gradient(shared_.slots[c]);
             meet();
           }
         }
-        if constexpr (kOwnsChannels) states.leave(traffic_, extent, c);
+        if constexpr (kOwnsChannels) {
+          states.drop();
+          if (c == kLast) states.fetch(traffic_, extent);
+        }
       }
       extent = next;
     } while (extent.count > 0);
@@ -130,17 +131,21 @@ class AnchoredBackward {
   /// Returns the next extent, whose mask is read while the last chunk arrives.
   template <bool kOwnsValues, bool kOwnsChannels>
   WKVLAB_DEVICE Extent decay_keys(const Extent& extent) const {
-    const auto decay = [&](Slot& slot) {
-      const PerStep whole = decay_in_place(traffic_, slot, w_offset_);
-      WKVLAB_UNROLL
-      for (int i = 0; i < 2; ++i)
-        store_if(lane_index() % 4 == 0, &slot.scored.decay[traffic_.own_channel(i)], whole.at[i]);
-    };
+    constexpr int kEach = 2 / kTeams;
+    constexpr int kTogether = K == 64 ? kEach : 1;  // as registers allow
     Extent next;
     WKVLAB_NO_UNROLL
     for (int c = kLast; c > 0; c -= 2) {
-      if (kOwnsValues && extent.count > 0) decay(shared_.slots[c]);
-      if (kOwnsChannels && extent.count > 0) decay(shared_.slots[c - 1]);
+      WKVLAB_UNROLL
+      for (int first = 0; first < kEach && extent.count > 0; first += kTogether) {
+        Slot* slots = shared_.slots + (kOwnsChannels ? c - 1 : c) + first;
+        const auto whole = decay_in_place<kTogether>(traffic_, slots, w_offset_);
+        WKVLAB_UNROLL
+        for (int i = 0; i < 2 * kTogether; ++i) {
+          store_if(lane_index() % 4 == 0, &slots[i / 2].scored.decay[traffic_.own_channel(i % 2)],
+                   whole[i / 2].at[i % 2]);
+        }
+      }
       if (c == kLast) {
         next = traffic_.extent_from(extent.first_chunk - kSegmentChunks);
         finish_copies();
@@ -154,7 +159,7 @@ class AnchoredBackward {
     return next;
   }
 
-  WKVLAB_DEVICE void replay(States& states) const {
+  WKVLAB_DEVICE void replay(HeldStates<T, K>& states) const {
     Crossing<T, Slot> crossings[kLast];
     WKVLAB_UNROLL
     for (int c = 0; c < kLast; ++c) {
@@ -225,7 +230,7 @@ class AnchoredBackward {
   }
 
   /// It has one barrier.
-  WKVLAB_DEVICE void find_key_gradients(Slot& slot, const States& states) const {
+  WKVLAB_DEVICE void find_key_gradients(Slot& slot, const HeldStates<T, K>& states) const {
     const int own = traffic_.own_tile();
     KeyGradientTiles<Algebra, T> gradients;
     Tile d_score{};
@@ -251,7 +256,6 @@ class AnchoredBackward {
         [&](Key key) { keys[key] = slot.keys[key].template load<Side::left>(own); });
     const Decays decays(traffic_.sweep.heads, w, w_offset_);
     const Tile dw = gradients.finish(keys, decays.whole, shared_.d_scores) * decays.slope;
-
     sync_wave();
     traffic_.format.visit([&]<class Element>(Element) {
       for_each_key<Algebra>([&](Key key) {
@@ -263,11 +267,12 @@ class AnchoredBackward {
 
   /// Stores chunk c's gradients, and starts to fetch the chunk that takes its slot.
   WKVLAB_DEVICE void exchange(const Extent& extent, const Extent& next, int c) const {
+    const Mover traffic = traffic_.anew();
     Slot& slot = shared_.slots[c];
-    traffic_.flush_keys(slot, extent.steps(c));
+    traffic.flush_keys(slot, extent.steps(c));
     const ChunkSteps steps = next.steps(c);
-    traffic_.fetch_v(slot.v, steps);
-    const Feedback<T> kept = traffic_.walk.feedback(steps.chunk);
+    traffic.fetch_v(slot.v, steps);
+    const Feedback<T> kept = traffic.walk.feedback(steps.chunk);
     constexpr int kBandPacks = sizeof(FeedbackTiles<T, kBand>) / sizeof(Words);
     WKVLAB_UNROLL
     for (int p = 0; p < kPieces<T>; ++p) {
@@ -276,8 +281,8 @@ class AnchoredBackward {
                  reinterpret_cast<const Words*>(kept.all + kept.offset) + i,
                  next.has(c) & (i < kept.count * kBandPacks));
     }
-    traffic_.fetch_keys(slot, steps);
-    traffic_.fetch_dy(slot.dy, steps);
+    traffic.fetch_keys(slot, steps);
+    traffic.fetch_dy(slot.dy, steps);
   }
 
   const Mover traffic_;

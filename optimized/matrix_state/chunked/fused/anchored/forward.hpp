@@ -38,7 +38,7 @@ class AnchoredChunks {
     for (int i = 0; i < 2 * kSlabs; ++i) {
       const int slab = i / 2;
       const int c = first + i % 2;
-      const PerStep whole = decay_in_place(traffic_, slots_[c], w_offset_[slab], slab);
+      const auto [whole] = decay_in_place<1>(traffic_, slots_ + c, w_offset_[slab], slab);
       whole_[slab] = each([&](float x, float kept) { return lane_index() % 4 == c ? x : kept; },
                           whole, whole_[slab]);
     }

@@ -31,30 +31,40 @@ struct Tables {
   Inverse& inverse;
 };
 
-/// Decays one of the wave's tiles of each key, in place. Returns the whole chunk's decay.
-template <class Algebra, class T, int K, int kSlabs, class Slot>
-WKVLAB_DEVICE PerStep decay_in_place(const Traffic<Algebra, T, K, kSlabs>& traffic, Slot& slot,
-                                     const PerStep& w_offset, int slab = 0) {
-  Tile w[1];
-  Tile keys[kKeys];
+/// Decays the wave's tiles of each key in kChunks slots, in place. Returns each one's whole decay.
+/// No load can pass a store, so all loads come first.
+template <int kChunks, class Algebra, class T, int K, int kSlabs, class Slot>
+WKVLAB_DEVICE std::array<PerStep, kChunks> decay_in_place(
+    const Traffic<Algebra, T, K, kSlabs>& traffic, Slot* slots, const PerStep& w_offset,
+    int slab = 0) {
+  Tile w[kChunks];
+  Tile keys[kChunks][kKeys];
   traffic.format.visit([&]<class Element>(Element) {
-    traffic.template read_w<Element>(&slot, w, slab);
-    for_each_key<Algebra>(
-        [&](Key key) { keys[key] = traffic.template read<Element>(slot.keys[key], slab); });
+    traffic.template read_w<Element>(slots, w, slab);
+    WKVLAB_UNROLL
+    for (int i = 0; i < kChunks * kKeys; ++i)
+      keys[i / kKeys][i % kKeys] =
+          traffic.template read<Element>(slots[i / kKeys].keys[i % kKeys], slab);
   });
   sync_wave();
-  if constexpr (kPieces<T> == 2) {
-    // A NaN in w would reach the chunk's earlier steps through E. In k it spoils the same row of
-    // the state, but only from its own step on.
-    Tile& k = keys[Key::k];
-    k = each([](float x, float key) { return __builtin_isnan(x) ? x : key; }, w[0], k);
-    w[0] = each([](float x) { return __builtin_isnan(x) ? 0 : x; }, w[0]);
+  std::array<PerStep, kChunks> whole;
+  WKVLAB_UNROLL
+  for (int c = 0; c < kChunks; ++c) {
+    if constexpr (kPieces<T> == 2) {
+      // A NaN in w would reach the chunk's earlier steps through E. In k it spoils the same row of
+      // the state, but only from its own step on.
+      Tile& k = keys[c][Key::k];
+      k = each([](float x, float key) { return __builtin_isnan(x) ? x : key; }, w[c], k);
+      w[c] = each([](float x) { return __builtin_isnan(x) ? 0 : x; }, w[c]);
+    }
+    const Decays decays(traffic.sweep.heads, w[c], w_offset);
+    for_each_key<Algebra>([&](Key key) {
+      slots[c].keys[key].store(traffic.own_tile(slab),
+                               round_to<T>(decays.apply(key, keys[c][key]).at));
+    });
+    whole[c] = decays.whole;
   }
-  const Decays decays(traffic.sweep.heads, w[0], w_offset);
-  for_each_key<Algebra>([&](Key key) {
-    slot.keys[key].store(traffic.own_tile(slab), round_to<T>(decays.apply(key, keys[key]).at));
-  });
-  return decays.whole;
+  return whole;
 }
 
 /// By one wave, once all have decayed their channels.

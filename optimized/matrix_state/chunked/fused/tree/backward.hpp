@@ -20,7 +20,6 @@ class TreeBackward {
   using Mover = Traffic<Algebra, T, K, 1>;
   static constexpr int kTiles = K / kTile;
   static constexpr int kLast = kSegmentChunks - 1;
-  using States = HeldStates<T, K, StateShelves<T, K>>;
 
   struct Slot {
     Table<T, K> keys[2];  ///< Their gradients take their place, and so does that of w.
@@ -40,7 +39,6 @@ class TreeBackward {
 
   struct Shared {
     Slot slots[kSegmentChunks];
-    StateShelves<T, K> shelves;
     // These are of the chunk at hand.
     Table<T, K> decayed[2];
     Table<T, K> dS[kTiles];  ///< For each 16 values.
@@ -58,18 +56,20 @@ class TreeBackward {
     Extent extent{.first_chunk = walk.rounds * kSegmentChunks};  // the first round only fetches
     WKVLAB_NO_UNROLL
     do {
-      States states(traffic_, extent, shared_.shelves);
+      HeldStates<T, K> states;
+      states.fetch(traffic_, extent);
       if (extent.count > 0) replay(states);
       const Extent next = traffic_.extent_from(extent.first_chunk - kSegmentChunks);
       finish_copies();
       __syncthreads();
       WKVLAB_NO_UNROLL
       for (int c = kLast; c >= 0; --c) {
+        if (c == 0) states.put_in_order();
         if (extent.has(c)) cross(extent, next, c, states);
         if (!extent.has(c) && c < kLast) exchange(extent, next, c + 1);
-        states.leave(traffic_, extent, c);
+        states.drop();
+        if (c == kLast) states.fetch(traffic_, extent);
       }
-      put_du(extent);
       finish_copies();
       __syncthreads();
       exchange(extent, next, 0);
@@ -85,16 +85,10 @@ class TreeBackward {
   /// each segment lies the other way round from the one before.
   WKVLAB_DEVICE Slot& slot_of(int c) const { return shared_.slots[c ^ mirror_]; }
 
-  WKVLAB_DEVICE Tile read_w(Slot& slot) const {
-    Tile w = traffic_.read_w(slot);
-    leave_sigmoid_form(heads_.decay, w);
-    return w;
-  }
-
-  WKVLAB_DEVICE void replay(States& states) const {
+  WKVLAB_DEVICE void replay(HeldStates<T, K>& states) const {
     Tile w[kLast];
     WKVLAB_UNROLL
-    for (int c = 0; c < kLast; ++c) w[c] = read_w(slot_of(c));
+    for (int c = 0; c < kLast; ++c) w[c] = traffic_.read_w(slot_of(c));
     Crossing<T, Slot> crossings[kLast];
     WKVLAB_UNROLL
     for (int c = 0; c < kLast; ++c) {
@@ -107,11 +101,12 @@ class TreeBackward {
     states.template replay<Algebra>(crossings);
   }
 
-  WKVLAB_DEVICE void cross(const Extent& extent, const Extent& next, int c, const States& states) {
+  WKVLAB_DEVICE void cross(const Extent& extent, const Extent& next, int c,
+                           const HeldStates<T, K>& states) {
     Slot& slot = slot_of(c);
     const ChunkSteps steps = extent.steps(c);
     const int own = traffic_.own_tile();
-    const DecayFactors factors(heads_.decay, read_w(slot));
+    const DecayFactors factors(heads_.decay, traffic_.read_w(slot));
     Tile r = traffic_.template read<T>(slot.keys[Key::r]) * heads_.scale;
     Tile k = traffic_.template read<T>(slot.keys[Key::k]);
     Tile decayed[] = {r, k};
@@ -141,9 +136,8 @@ class TreeBackward {
       const Operand<T> v = slot.v.template load<Side::right>(j);
       multiply_add(dr, S, dy);
       multiply_add(dk, dS, v);
-      // To load a tile again for the other side of a product is cheaper than to rearrange it.
-      multiply_add(of_states, S, shared_.dS[j].template load<Side::right>(own));
-      multiply_add(d_scores, slot.dy.template load<Side::left>(j), v);
+      multiply_add(of_states, S, dS);
+      multiply_add(d_scores, dy, v);
     }
     const Tile d_lambda = tree.descend(dr, dk, own_diagonal(of_states), mirrored(d_scores));
     r = traffic_.template read<T>(slot.keys[Key::r]) * heads_.scale;  // again, to spare registers
@@ -153,35 +147,12 @@ class TreeBackward {
     sync_wave();
     traffic_.template write<T>(slot.keys[Key::r], (dr + d_bonus_k * u_) * heads_.scale);
     traffic_.template write<T>(slot.keys[Key::k], dk + d_bonus * r * u_);
-    du_terms_ = du_terms_ + lane_sums(d_bonus_k * r);
-    Tile dw = d_lambda * factors.slope;
-    if (__builtin_expect(heads_.decay == Decay::sigmoid, 0)) {
-      dw = dw *
-           slowly(traffic_.read_w(slot), [](float w) { return decay_slope(Decay::sigmoid, w); });
-      sync_wave();
-    }
-    traffic_.template write_dw<T>(slot.w, dw);
-  }
-
-  /// Each row's sum over the lane's own elements.
-  static WKVLAB_DEVICE PerStep lane_sums(const Tile& x) {
-    PerStep sums{};
-    WKVLAB_UNROLL
-    for (int e = 0; e < arch::kElements; ++e) sums.at[band::own_row(e)] += x.at[e];
-    return sums;
-  }
-
-  /// Each chunk has a part of du. The segment's sum goes in the first, and zeros in the others.
-  WKVLAB_DEVICE void put_du(const Extent& extent) {
-    const int c = lane_index() % 4;
-    WKVLAB_UNROLL
-    for (int i = 0; i < 2; ++i) {
-      const float sum = sum_over_lanes(du_terms_.at[i], 4);
-      const int channel = traffic_.own_channel(i);
-      if (extent.has(c) && channel < heads_.K)
-        traffic_.op.du.part(traffic_.chunk_of(extent.steps(c)))[channel] = c == 0 ? sum : 0;
-    }
-    du_terms_ = {};
+    traffic_.template write_dw<T>(slot.w, d_lambda * factors.slope);
+    const PerStep du = row_sums(d_bonus_k * r);
+    const int channel = traffic_.own_channel(0) + lane_index() % 4 * 8;
+    if (lane_index() % 4 < 2 && channel < heads_.K)
+      traffic_.op.du.part(traffic_.chunk_of(steps))[channel] =
+          lane_index() % 4 == 0 ? +du.at[0] : +du.at[1];
   }
 
   /// What lies below the diagonal, on both sides of it.
@@ -207,12 +178,13 @@ class TreeBackward {
 
   /// Stores chunk c's gradients, and starts to fetch the chunk that takes its slot.
   WKVLAB_DEVICE void exchange(const Extent& extent, const Extent& next, int c) const {
+    const Mover traffic = traffic_.anew();
     Slot& slot = slot_of(c);
-    traffic_.flush_keys(slot, extent.steps(c));
+    traffic.flush_keys(slot, extent.steps(c));
     const ChunkSteps steps = next.steps(kLast - c);
-    traffic_.fetch_v(slot.v, steps);
-    traffic_.fetch_keys(slot, steps);
-    traffic_.fetch_dy(slot.dy, steps);
+    traffic.fetch_v(slot.v, steps);
+    traffic.fetch_keys(slot, steps);
+    traffic.fetch_dy(slot.dy, steps);
   }
 
   const Mover traffic_;
@@ -220,7 +192,6 @@ class TreeBackward {
   Shared& shared_;
   const PerStep u_;
   State<T, K, 1, false> dS_;
-  PerStep du_terms_{};
   int mirror_ = 0;
 };
 

@@ -80,8 +80,6 @@ class TreeChunks {
     Tile w[2];
     Tile keys[2][2];
     traffic_.template read_w<T>(slots, w);
-    leave_sigmoid_form(heads.decay, w[0]);
-    leave_sigmoid_form(heads.decay, w[1]);
     WKVLAB_UNROLL
     for (int i = 0; i < 4; ++i)
       keys[i / 2][i % 2] = traffic_.template read<T>(slots[i / 2].keys[i % 2]);

@@ -16,35 +16,18 @@
 
 namespace wkvlab::WKVLAB_TARGET::chunked::fused {
 
-/// For the sigmoid form, which is rare here: f(w), in a loop that stays rolled.
-template <class F>
-WKVLAB_DEVICE Tile slowly(Tile w, F f) {
-  WKVLAB_NO_UNROLL
-  for (int e = 0; e < arch::kElements; ++e) shift_in(w.at, f(w.at[0]));
-  return w;
-}
-
-/// Turns the sigmoid form into the factor form.
-WKVLAB_DEVICE void leave_sigmoid_form(Decay form, Tile& w) {
-  if (__builtin_expect(form == Decay::sigmoid, 0))
-    w = slowly(w, [](float x) { return decay_factor(Decay::sigmoid, x); });
-}
-
-/// λ, and its slope with w, after leave_sigmoid_form. It has no branch, so its steps can overlap
-/// with others.
+/// λ, and its slope with w, for the raw or log form.
 struct DecayFactors {
   Tile lambda, slope;
 
   WKVLAB_DEVICE DecayFactors(Decay form, const Tile& w) {
     const bool is_raw = form == Decay::raw;
-    const bool is_factor = !is_raw && form != Decay::log;
     WKVLAB_UNROLL
     for (int e = 0; e < arch::kElements; ++e) {
-      const float rate = fast_exp(w.at[e]);
-      const float of_raw = fast_exp(-rate);
-      lambda.at[e] = is_raw ? +of_raw : is_factor ? +w.at[e] : +rate;
+      const float log_lambda = is_raw ? -fast_exp(w.at[e]) : w.at[e];
+      lambda.at[e] = fast_exp(log_lambda);
       // By w = 80, λ is long since zero; the cap only keeps exp(w) finite.
-      slope.at[e] = is_raw ? -fminf(rate, 5e34F) * of_raw : is_factor ? 1 : rate;
+      slope.at[e] = lambda.at[e] * (is_raw ? fmaxf(log_lambda, -5e34F) : 1);
     }
   }
 };
