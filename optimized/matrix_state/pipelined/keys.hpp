@@ -65,7 +65,8 @@ class KeyBand {
     }
     if (op.w_offset) {
       update([&](float w, int n, int, int i) {
-        return w + load_pack<4>(offsets + n * kBand + band::first_channel(0) + i / 4 * 4).at[i % 4];
+        const int first = n * kBand + band::first_channel(0) + i / 4 * 4;
+        return w + load_pack<4>(offsets + first).at[i % 4];
       });
     }
     if (form == Decay::sigmoid) {
