@@ -111,8 +111,8 @@ def one_multiprocessor():
 def test_heads_with_a_steep_step_are_left_to_other_kernels(kernel, decay, dtype, w_dtype):
     """The anchored kernels would divide by zero there. The other heads must not notice."""
     subject = Subject("wkv7", kernel, dtype)
-    T = 260 if subject.is_emulated else 40_000
-    inputs = subject.inputs(B=2, T=T, H=2, K=32, decay=decay)
+    T, H = 260, 2 if subject.is_emulated else 400
+    inputs = subject.inputs(B=2, T=T, H=H, K=32, decay=decay)
     inputs["w"] = inputs["w"].astype(w_dtype)
     mask = np.arange(T) != np.reshape([7, 9], (2, 1))
     forward = functools.partial(subject.forward, decay=decay, mask=mask)
@@ -121,7 +121,7 @@ def test_heads_with_a_steep_step_are_left_to_other_kernels(kernel, decay, dtype,
     inputs["w"][1, T - 2, 0, 31] = inputs["w"][0, 7, 1, 0] = 9 if decay == "raw" else -200
     problem = Problem("wkv7", inputs, {"decay": decay, "mask": mask})
     y = problem.assert_accurate(kernel, "cpu")["y"]
-    assert_same_bits({"0": y[0], "1": y[1, :, 1]}, {"0": mild[0], "1": mild[1, :, 1]})
+    assert_same_bits({"0": y[0], "1": y[1, :, 1:]}, {"0": mild[0], "1": mild[1, :, 1:]})
     assert (y[1, : T - 16, 0] != mild[1, : T - 16, 0]).any(), "the same kernel took both calls"
 
 
