@@ -27,26 +27,16 @@
 namespace wkvlab {
 
 std::span<const Op* const> all_ops() {
-  static const std::array ops = {&wkv4::op(),
-                                 &wkv5::op(),
-                                 &wkv6::op(),
-                                 &wkv7::op(),
-                                 &delta_rule::op(),
-                                 &gla::op(),
-                                 &token_shift::op(),
-                                 &channel_mix::op(),
-                                 &rope::op(),
-                                 &conv1d::columns_op(),
-                                 &conv1d::op(),
-                                 &conv1d::transposed_op(),
-                                 &lstm::op(),
-                                 &norm_blend::op(),
-                                 &rwkv7_time_mix::op(),
-                                 &squared_relu::op(),
-                                 &cross_entropy::op(),
-                                 &segment_sum::op(),
-                                 &linear::op(),
-                                 &linear::projections_op(),
+  static const std::array ops = {&wkv4::op(),           &wkv5::op(),
+                                 &wkv6::op(),           &wkv7::op(),
+                                 &delta_rule::op(),     &gla::op(),
+                                 &token_shift::op(),    &channel_mix::op(),
+                                 &rope::op(),           &conv1d::columns_op(),
+                                 &conv1d::op(),         &conv1d::transposed_op(),
+                                 &lstm::op(),           &norm_blend::op(),
+                                 &rwkv7_time_mix::op(), &squared_relu::op(),
+                                 &cross_entropy::op(),  &segment_sum::op(),
+                                 &linear::op(),         &linear::projections_op(),
                                  &sample::op()};
   return ops;
 }

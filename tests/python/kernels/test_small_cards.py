@@ -1,5 +1,5 @@
-"""Every op on a card without matrix cores and with 64 KiB of shared memory, such as a T4. The
-emulator stands in for it."""
+"""Every op on a card without matrix cores and with 64 KiB of shared memory, such as a T4, and
+within a gaming card's 99 KiB. The emulator stands in for them."""
 
 import contextlib
 import re
@@ -15,6 +15,8 @@ from wkvlab.core.cases import Case
 from wkvlab.core.registry import ALL_OPS
 
 pytestmark = pytest.mark.skipif(not emulator.families(), reason="this build has no emulator")
+
+GAMING_CARD = emulator.Card(shared_bytes=99 * 1024, multiprocessors=28)
 
 HEADS = [(K, K) for K in (8, 16, 32, 64, 128, 256)] + [(16, 256), (256, 16)]
 
@@ -60,7 +62,9 @@ def test_the_automatic_choice_is_right(op, dtype):
 
 
 @each_table
-def test_every_call_has_a_rung_and_every_rung_fits(op):
+@pytest.mark.parametrize("card", [emulator.T4, GAMING_CARD], ids=["T4", "RTX 3060"])
+def test_every_call_has_a_rung_and_every_rung_fits(op, card):
+    emulator.set_card(card)
     for case in cases_of(op):
         for dtype in DTYPES:
             problem = problem_of(op, case, dtype)
