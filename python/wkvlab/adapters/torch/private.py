@@ -71,7 +71,7 @@ def drop_gradients(module: torch.nn.Module) -> None:
 
 def eager_apply(function: type[torch.autograd.Function]) -> Any:
     """`function.apply`, without its search of the arguments for torch.func's wrappers."""
-    return super(torch.autograd.Function, function).apply
+    return super(torch.autograd.Function, function).apply  # type: ignore[misc]
 
 
 def has_hooks(module: torch.nn.Module) -> bool:
