@@ -42,10 +42,17 @@ def digest(weights: Mapping[str, Array]) -> Digest:
             if name.endswith(".weight"):
                 main.update(samples.tobytes())
             else:
-                # Formats round these, repeat them along a head, and lose the sign of a zero.
-                rounded = samples.astype(BFLOAT16).astype("<f4") + 0
-                others.update(np.unique(rounded).tobytes())
+                others.update(_in_any_format(name, samples).tobytes())
     return Digest(main.hexdigest()[:16], others.hexdigest()[:16])
+
+
+def _in_any_format(name: str, samples: Array) -> Array:
+    """Formats round these numbers, repeat them along a head, and lose the sign of a zero."""
+    if name.endswith(".time_first"):  # rwkv.cpp stores its exponential
+        samples = np.exp(samples)
+    elif name.endswith(".time_decay"):  # and the decay factor, which is about 1 or 0 past these
+        samples = samples.clip(-12, 4)
+    return np.unique(samples.astype(BFLOAT16).astype("<f4") + 0)
 
 
 class Fingerprint(str):
