@@ -12,6 +12,9 @@ from wkvlab.ops import recurrences
 from wkvlab.ops.blocks import norm_blend
 
 LAYER_NORM_EPS = 1e-5
+MATRIX_CORE_RUNGS = (".plain", ".chunked", ".split")
+# On those, `rwkv7_time_mix` rounds the keys, which it refuses to do in a smaller head.
+LEAST_ROUNDED_HEAD = 32
 
 
 class Weights:
@@ -120,6 +123,10 @@ class Layer:
     @property
     def is_fused(self) -> bool:
         """The fused ops have no separate WKV whose activations could be rounded."""
+        head = min(self.architecture.head_size, self.architecture.value_size)
+        may_round_keys = head >= LEAST_ROUNDED_HEAD and self.precision != "high"
+        if not may_round_keys and str(self.kernel).endswith(MATRIX_CORE_RUNGS):
+            return False
         return self.architecture.version == "7" and self.wkv_dtype is None and not self.plainly
 
     def fused_wkv(self, op: Callable[..., Any], *inputs: Array) -> Array:

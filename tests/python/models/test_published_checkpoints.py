@@ -137,10 +137,14 @@ def test_digit_reverser_scores_60_of_60(shared_data, placement, options):
     assert reversal_score(model, range(1, 61), **options) == 60
 
 
-def test_digit_reverser_through_the_emulated_matrix_cores(shared_data):
+@pytest.mark.parametrize("placement", [{}, {"framework": "torch", "dtype": "bfloat16"}])
+def test_digit_reverser_through_the_emulated_matrix_cores(shared_data, placement):
+    """Its heads are too small for the fused time mix on that kernel."""
+    if placement:
+        pytest.importorskip("torch")
     if not any(k.name == "emulated.chunked" and k.available for k in wkvlab.kernels("wkv7")):
         pytest.skip("this build has no emulated.chunked kernel")
-    model = load(shared_data, "reverser")
+    model = load(shared_data, "reverser", **placement)
     assert reversal_score(model, [1, 8, 33, 60], kernel="emulated.chunked") == 4
 
 

@@ -3,7 +3,7 @@
 from wkvlab.core.request import Array, dtype_name
 from wkvlab.models import maths
 from wkvlab.models.blocks import BY_VERSION, rwkv7_fused
-from wkvlab.models.layer import Layer, Weights, layer_norm
+from wkvlab.models.layer import MATRIX_CORE_RUNGS, Layer, Weights, layer_norm
 from wkvlab.models.model.weights import ModelWeights, checked_precision
 from wkvlab.models.state import State
 
@@ -26,7 +26,7 @@ class Network(ModelWeights):
             raise TypeError(
                 f"wkv_dtype must be bfloat16, float16 or the model's own, got {rounding}"
             )
-        if rounding is None and str(kernel).endswith((".plain", ".chunked", ".split")):
+        if rounding is None and str(kernel).endswith(MATRIX_CORE_RUNGS):
             rounding = "bfloat16"  # the matrix cores take nothing wider
         if rounding == own:
             rounding = None
