@@ -18,49 +18,31 @@ class alignas(8) PhaseBarrier {
   /// By one thread, with a `__syncthreads` before any other use.
   WKVLAB_DEVICE void expect(int waves) {
 #if defined(WKVLAB_EMULATED)
-    expected_ = waves;
+    expected_ = waves * kWaveSize;
     arrivals_ = 0;
 #elif __CUDA_ARCH__ >= 800
-    asm volatile("mbarrier.init.shared.b64 [%0], %1;" ::"r"(address()), "r"(waves) : "memory");
+    asm volatile("mbarrier.init.shared.b64 [%0], %1;" ::"r"(address()), "r"(waves * kWaveSize)
+                 : "memory");
 #endif
   }
 
   // Every lane of the wave must reach each of the calls below.
 
+  /// Each lane arrives for itself, and so orders its own reads and writes before the phase's end.
   WKVLAB_DEVICE void arrive() {
-    sync_wave();
 #if defined(WKVLAB_EMULATED)
-    if (lane_index() == 0) ++arrivals_;
+    ++arrivals_;
     emulator::give_way(true);
 #elif __CUDA_ARCH__ >= 800
-    asm volatile(
-        "{ .reg .pred first; setp.eq.b32 first, %1, 0;"
-        "@first mbarrier.arrive.shared.b64 _, [%0]; }" ::"r"(address()),
-        "r"(lane_index())
-        : "memory");
+    asm volatile("mbarrier.arrive.shared.b64 _, [%0];" ::"r"(address()) : "memory");
 #endif
   }
 
-  /// Once it has, the wave sees what the arriving ones wrote. Only a phase's parity is known, so it
-  /// must be the present phase or the last. Phase −1 has ended from the start.
-  WKVLAB_DEVICE bool has_ended([[maybe_unused]] int phase) const {
-    int ended = 0;
-#if defined(WKVLAB_EMULATED)
-    ended = static_cast<int>(arrivals_ / expected_ % 2 != (phase & 1));
-#elif __CUDA_ARCH__ >= 800
-    asm volatile(
-        "{ .reg .pred ended; mbarrier.test_wait.parity.shared.b64 ended, [%1], %2;"
-        "selp.b32 %0, 1, 0, ended; }"
-        : "=r"(ended)
-        : "r"(address()), "r"(phase & 1)
-        : "memory");
-#endif
-    return ended != 0;
-  }
-
+  /// Waits for the end of a phase, and then sees what the arriving waves wrote. Only its parity is
+  /// known, so it must be the present phase or the last. Phase −1 has ended from the start.
   WKVLAB_DEVICE void wait([[maybe_unused]] int phase) const {
 #if defined(WKVLAB_EMULATED)
-    while (!has_ended(phase)) emulator::give_way(false);
+    while (arrivals_ / expected_ % 2 == (phase & 1)) emulator::give_way(false);
 #elif __CUDA_ARCH__ >= 800
     asm volatile(
         "{ .reg .pred ended; again:"

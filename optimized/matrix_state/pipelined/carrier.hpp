@@ -57,7 +57,7 @@ class Carrier {
   WKVLAB_DEVICE Crossing cross() {
     auto& slot = ring_.slots[index_];
     PhaseBarrier& carried = ring_.carried[index_];
-    if (__builtin_expect(!is_filled_, 0)) ring_.filled[index_].wait(lap_);
+    ring_.filled[index_].wait(lap_);
     if (++index_ == Shape::kSlots) {
       index_ = 0;
       ++lap_;
@@ -67,10 +67,7 @@ class Carrier {
     if constexpr (kHasValues)
       values.at[0] =
           slot.values[walk_.wave / 2].template transposed_tile<Side::left>(walk_.wave % 2);
-    const auto keep = [&](int /*slab*/, const RoundedTile<T>& z) {
-      found.z = z;
-      is_filled_ = ring_.filled[index_].has_ended(lap_);
-    };
+    const auto keep = [&](int /*slab*/, const RoundedTile<T>& z) { found.z = z; };
     auto tables = slot.tables();
     const ChunkScores<Algebra, T, decltype(tables), decltype(keep)> scores{tables, keep};
     if constexpr (kReversed) {
@@ -115,7 +112,6 @@ class Carrier {
   Ring<Algebra, Shape>& ring_;
   CarriedState<Shape::K> state_;
   int index_ = 0, lap_ = 0;
-  bool is_filled_ = false;  ///< The next slot. It is asked early, since the answer takes a while.
 };
 
 }  // namespace wkvlab::WKVLAB_TARGET::chunked::pipelined

@@ -41,11 +41,11 @@ class Preparer {
                                              first_channel() / kTile + 2 * i, scores);
       }
       if (__builtin_expect(in_any_lane(!is_mild), 0)) scores = score_by_tree(chunk);
+      finish_copies();
 
       if constexpr (Shape::kTeam > 1) {
         if (member_ > 0) {
           slot.put_share(member_ - 1, scores);
-          finish_copies();
           ring_.scored[index].arrive();
         } else {
           ring_.scored[index].wait(lap);
@@ -56,7 +56,6 @@ class Preparer {
       fetch(next);  // the registers are free now, and the inverse hides the wait
       if (member_ == 0) {
         slot.finished.inverse.invert();
-        finish_copies();
         ring_.filled[index].arrive();
       }
       chunk = next;
