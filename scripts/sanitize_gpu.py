@@ -35,7 +35,12 @@ _CONVOLUTIONS = [Case("two blocks", {"B": 1, "C": 16, "O": 136, "T": 9, "W": 2})
 FURTHER_CASES = {
     "wkv4": [Case("several spans", {"B": 1, "T": 300, "H": 1, "K": 37})],
     "wkv6": _MATRIX_STATES,
-    "wkv7": _MATRIX_STATES,
+    "wkv7": [
+        *_MATRIX_STATES,
+        *(Case("mild", {"B": 1, "T": 67, "H": 1, "K": K}, decay="sigmoid") for K in (64, 128)),
+    ],
+    "delta_rule": _MATRIX_STATES,
+    "gla": _MATRIX_STATES,
     "conv1d": _CONVOLUTIONS,
     "conv_transpose1d": _CONVOLUTIONS,
     "lstm": [

@@ -167,7 +167,7 @@ def assert_last_row_is_as_if_alone(subject, rows, upload, gradients=True, **size
 
 @on_each_gpu_kernel(*MATRIX_OPS)
 def test_states_of_over_2_to_the_31_elements(subject, torch, upload):
-    require_memory(torch, 60)
+    require_memory(torch, 68)
     assert_last_row_is_as_if_alone(subject, 8193, upload, T=1, H=64, K=64)
 
 
