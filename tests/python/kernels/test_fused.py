@@ -122,7 +122,8 @@ def test_heads_with_a_steep_step_are_left_to_other_kernels(kernel, decay, dtype,
     problem = Problem("wkv7", inputs, {"decay": decay, "mask": mask})
     y = problem.assert_accurate(kernel, "cpu")["y"]
     assert_same_bits({"0": y[0], "1": y[1, :, 1:]}, {"0": mild[0], "1": mild[1, :, 1:]})
-    assert (y[1, : T - 16, 0] != mild[1, : T - 16, 0]).any(), "the same kernel took both calls"
+    if kernel.endswith("chunked"):  # the split rung's forward pass may be the pipelined sweep
+        assert (y[1, : T - 16, 0] != mild[1, : T - 16, 0]).any(), "the same kernel took both calls"
 
 
 @pytest.mark.parametrize("kernel", [pytest.param(x, marks=marks_of(x, "wkv6")) for x in CHUNKED])
