@@ -80,9 +80,12 @@ def test_heads_of_different_magnitudes_each_by_itself(subject, size, in_each_fam
 
 
 def one_head(results, h):
-    return {
-        name: x[:, h] if name.endswith("state") else x[..., h, :] for name, x in results.items()
-    }
+    def of_head(name, x):
+        if name.endswith("state"):
+            return x[:, h]
+        return x[..., h] if name.endswith("beta") else x[..., h, :]  # β has no channels
+
+    return {name: of_head(name, x) for name, x in results.items()}
 
 
 @each_subject()
@@ -110,11 +113,7 @@ def test_what_a_kernel_may_refuse(op, kernel):
         size = 64 if rung in ("plain", "split") else 256
         size = 128 if op in ("delta_rule", "gla") and rung == "chunked" else size
         inputs = {**subject.inputs(B=0, K=size), **subject.keywords(kernel=kernel)}
-        is_untrusted = op in ("delta_rule", "gla") and kernel in (
-            "gpu.chunked",
-            "gpu.split",
-        )
-        if rung in ("plain", "step") or is_untrusted:
+        if rung in ("plain", "step"):
             with pytest.raises(RuntimeError, match=f"kernel '{kernel}' cannot run: .*gradient"):
                 wkvlab.vjp(function, **inputs)
             y, _ = function(**inputs)
