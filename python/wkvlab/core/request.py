@@ -145,7 +145,8 @@ def make_options(
 
 
 def _checked_settings(op: str, values: tuple[Any, ...]) -> tuple[Any, ...]:
-    pairs = zip(ALL_OPS[op].settings.items(), values, strict=False)
+    # The compilers of torch 2.6 and 2.9 cannot follow a zip of unequal lengths.
+    pairs = zip(list(ALL_OPS[op].settings.items())[: len(values)], values, strict=True)
     return tuple([_setting(op, name, default, x) for (name, default), x in pairs])
 
 
