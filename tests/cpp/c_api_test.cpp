@@ -9,6 +9,7 @@
 #include <vector>
 
 #include "optimized/api/wkvlab.h"
+#include "optimized/runtime/backend.hpp"
 #include "optimized/runtime/run.hpp"
 #include "reference/core/check.hpp"
 
@@ -128,6 +129,7 @@ TEST(CInterface, AnOpsOwnNumbersReachIt) {
 }
 
 TEST(CInterface, SavedGoesFromForwardToBackward) {
+  if (emulated_families().empty()) GTEST_SKIP() << "this build has no emulator";
   Twins forward(find_op("wkv7"), Pass::forward);
   Twins backward(find_op("wkv7"), Pass::backward);
   ok(wkvlab_set_number(backward.c(), "saving", 1));
@@ -156,6 +158,7 @@ TEST(CInterface, InplaceWritesThePool) {
 }
 
 TEST(CInterface, ARefusedRunWritesNothing) {
+  if (emulated_families().empty()) GTEST_SKIP() << "this build has no emulator";
   Twins twins(find_op("wkv7"), Pass::backward);
   ok(wkvlab_set_text(twins.c(), "kernel", "emulated.naive"));
   refused(wkvlab_run(twins.c(), {}, {}, nullptr), WKVLAB_VALUE_ERROR, "wkv7: workspace must hold");
