@@ -12,6 +12,7 @@ an op is given the pair (tensor, shape) in place of ``tensor.view(shape)``. The 
 pair comes in the tensor's own shape.
 """
 
+import functools
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
@@ -344,4 +345,4 @@ class TimeMix(torch.autograd.Function):
         return None, *d_inputs, found[16], found[13], *d_weights
 
 
-apply_time_mix = private.eager_apply(TimeMix)  # it has some thirty arguments
+apply_time_mix = functools.partial(private.eager_apply, TimeMix)  # it has some thirty arguments

@@ -69,9 +69,9 @@ def drop_gradients(module: torch.nn.Module) -> None:
             drop_gradients(child)
 
 
-def eager_apply(function: type[torch.autograd.Function]) -> Any:
+def eager_apply(function: type[torch.autograd.Function], *arguments: Any) -> Any:
     """`function.apply`, without its search of the arguments for torch.func's wrappers."""
-    return super(torch.autograd.Function, function).apply  # type: ignore[misc]
+    return super(torch.autograd.Function, function).apply(*arguments)  # type: ignore[misc]
 
 
 def has_hooks(module: torch.nn.Module) -> bool:
