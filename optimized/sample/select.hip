@@ -290,7 +290,7 @@ void run(const Call& call, Context& context) {
                                 static_cast<Sum>(rules.frequency_penalty), Divider(n.N)});
     });
   }
-  // Outside the lambda, where nvcc 12.0 would garble the designators.
+  // Outside the lambda, where nvcc 12.1 would garble the designators.
   const Arguments arguments{.scores = scores,
                             .uniform = call.input("uniform"),
                             .tokens = call.output("token").as<Token>(),
