@@ -308,7 +308,11 @@ void launch(const Grid& grid, const std::function<void()>& thread) {
   });
 }
 
-void sync_block(const char* file, int line) { block->wait_at(Barrier{file, line}); }
+void sync_block(const char* file, int line) {
+  if (watcher != nullptr)
+    watcher->reach_barrier(reinterpret_cast<std::uintptr_t>(__builtin_return_address(0)) - 1);
+  block->wait_at(Barrier{file, line});
+}
 
 void sync_wave() {
   const WaveInstruction meet = [](void* const*, int) {

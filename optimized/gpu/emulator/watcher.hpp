@@ -13,6 +13,8 @@ class Watcher {
  public:
   virtual ~Watcher() = default;
   virtual void begin_block() = 0;
+  /// The running thread has come to a barrier. `instruction` lies inside the call.
+  virtual void reach_barrier(std::uintptr_t instruction) = 0;
   virtual void pass_barrier() = 0;
   /// These lanes of the running wave have met.
   virtual void sync_lanes(LaneSet lanes) = 0;

@@ -44,9 +44,11 @@ struct Kernel {
   void (*describe)();
 
  private:
+  /// Its reads get no hooks, or a late kernel could be stopped here, outside the learner's source.
   template <class... Parameters, std::size_t... kAt>
-  static void unpack(Function function, [[maybe_unused]] void** arguments,
-                     std::index_sequence<kAt...>) {
+  __attribute__((no_sanitize_thread)) static void unpack(Function function,
+                                                         [[maybe_unused]] void** arguments,
+                                                         std::index_sequence<kAt...>) {
     reinterpret_cast<void (*)(Parameters...)>(function)(
         *static_cast<Parameters*>(arguments[kAt])...);
   }

@@ -27,16 +27,15 @@ std::uintptr_t image_of(std::uintptr_t instruction) {
   return reinterpret_cast<std::uintptr_t>(info.dli_fbase);
 }
 
-/// A handler may allocate and write files only if it has interrupted the learner's own code. If it
-/// has not, the next access stops the kernel, or else a later tick.
+/// The next access or barrier stops the kernel, since those have a source line and many other
+/// instructions have none. A loop with neither is stopped by a later tick, once that interrupts the
+/// learner's own code: elsewhere a handler may not allocate or write files.
 void on_tick(int /*signal*/, siginfo_t* /*info*/, void* context) {
   const bool is_late = static_cast<double>(std::clock()) > seconds_allowed * CLOCKS_PER_SEC;
   if (!is_late && lseek(STDOUT_FILENO, 0, SEEK_CUR) < kMostOutputBytes) return;
   const std::uintptr_t instruction = interrupted_instruction(context);
+  if (image_of(instruction) == program_image) observer.stop_if_pending(instruction);
   observer.pending_stop = is_late ? "late" : "flood";
-  if (image_of(instruction) != program_image) return;
-  observer.note(observer.pending_stop.load(), instruction);
-  observer.stop();
 }
 
 void on_crash(int signal, siginfo_t* info, void* context) {

@@ -114,10 +114,7 @@ void Observer::note(std::string_view kind, std::uintptr_t instruction, std::stri
 void Observer::access(std::uintptr_t instruction, const void* address, std::size_t bytes, Use use,
                       std::size_t alignment) {
   last_instruction = instruction;
-  if (const char* kind = pending_stop.load(std::memory_order_relaxed)) {
-    note(kind, instruction);
-    stop();
-  }
+  stop_if_pending(instruction);
   Region* region = memory.find(address);
   if (region == nullptr || bytes == 0) return;  // the thread's own variables
   if (in_atomic) {
@@ -164,6 +161,13 @@ void Observer::count_traffic(Access access, std::size_t offset, std::size_t byte
 void Observer::close_requests() {
   for (Site* site : open_sites_) site->traffic.close_requests(site->region->is_shared());
   open_sites_.clear();
+}
+
+void Observer::stop_if_pending(std::uintptr_t instruction) {
+  if (const char* kind = pending_stop.load(std::memory_order_relaxed)) {
+    note(kind, instruction);
+    stop();
+  }
 }
 
 void Observer::stop() {

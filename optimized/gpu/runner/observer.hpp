@@ -51,6 +51,7 @@ class Observer : public emulator::Watcher {
   void start(int wave_size, std::uintptr_t image);
 
   void begin_block() override;
+  void reach_barrier(std::uintptr_t instruction) override { stop_if_pending(instruction); }
   void pass_barrier() override;
   void sync_lanes(emulator::LaneSet lanes) override { clock_.sync_lanes(lanes); }
   void fence() override { clock_.fence(block_); }
@@ -66,9 +67,10 @@ class Observer : public emulator::Watcher {
 
   /// Writes the report and ends the process. The arrays' files keep what they held at the start.
   [[noreturn]] void stop();
+  void stop_if_pending(std::uintptr_t instruction);
   void write_report(bool finished);
 
-  /// The kind of fault that the next access is to stop with. A signal's handler sets it.
+  /// The kind of fault that `stop_if_pending` stops with. A signal's handler sets it.
   std::atomic<const char*> pending_stop = nullptr;
   Memory memory;
   std::uintptr_t last_instruction = 0;  ///< Of the latest hook: close to whatever happens next.

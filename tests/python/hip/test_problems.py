@@ -101,6 +101,15 @@ __global__ void spin_together(float* y) {
 __global__ void spin_on_a_flag(float* y) {
   while (*static_cast<volatile float*>(y) == 0) {}  // spin_on_a_flag
 }
+__global__ void spin_in_a_shuffle(float* y) {
+  while (true) __shfl_xor(0, 1);  // spin_in_a_shuffle
+}
+__global__ void spin_as_a_warp(float* y) {
+  while (true) __syncwarp();  // spin_as_a_warp
+}
+__global__ void too_many_blocks(float* y) {
+  if (y[threadIdx.x] > 5) *y = 0;  // too_many_blocks
+}
 __global__ void leave(float* y) { *y = 1, exit(1); }
 __global__ void strided(const float* x, float* y, int stride) {
   __shared__ float s[32 * 33];
@@ -151,9 +160,6 @@ FAULTS = {
     "divide": "^crash: thread 3 of block 0 divides an integer by zero",
     "asserts": "^crash: thread 7 of block 0 .*Assertion",
     "recurse": "^crash.*out of stack",
-    "spin": "^timeout",
-    "spin_together": "^timeout",
-    "spin_on_a_flag": "^timeout",
 }
 
 
@@ -161,15 +167,34 @@ FAULTS = {
 def test_a_fault_is_named_with_its_lines(program, kernel):
     y = np.zeros(64, np.float32)
     blocks = 2 if kernel in ("two_blocks", "stale") else 1
-    timeout = 0.02 if kernel.startswith("spin") else 10
-    (problem,) = program.launch(kernel, blocks, 64, y, timeout=timeout).problems
+    (problem,) = program.launch(kernel, blocks, 64, y).problems
     assert re.search(FAULTS[kernel], problem)
-    if kernel in ("recurse", "spin"):  # the last call, and the empty loop, may stand a line off
+    if kernel == "recurse":  # the last call may stand a line off
         assert named_lines(problem)
     else:
         assert named_lines(problem) == marked_lines(kernel)
     assert ("race" in problem) == FAULTS[kernel].startswith("^race")
     assert "was stopped" not in problem or not y.any()
+
+
+@pytest.mark.parametrize(
+    "kernel",
+    [
+        "spin",
+        "spin_together",
+        "spin_on_a_flag",
+        "spin_in_a_shuffle",
+        "spin_as_a_warp",
+        "too_many_blocks",
+    ],
+)
+def test_a_late_kernel_is_stopped_at_its_line_wherever_the_timer_finds_it(program, kernel):
+    blocks = 10**8 if kernel == "too_many_blocks" else 1
+    for _ in range(8):
+        y = np.zeros(64, np.float32)
+        (problem,) = program.launch(kernel, blocks, 64, y, timeout=0.01).problems
+        assert problem.startswith("timeout")
+        assert named_lines(problem) == marked_lines(kernel)
 
 
 @pytest.mark.parametrize("seed", [0, 2, 3])
