@@ -36,8 +36,9 @@ WKVLAB_DEVICE Shared& block_shared() {
 struct NoSharedMemory {};
 
 /// Queues `blocks` blocks of `threads` threads on the caller's stream, and checks that it could.
-/// A dry run or an empty grid queues nothing.
-template <class Shared = NoSharedMemory, class... Parameters>
+/// A dry run or an empty grid queues nothing. A caller that has asked the card how much shared
+/// memory it gives a block may raise `kCardGives`.
+template <class Shared = NoSharedMemory, int kCardGives = 99 * 1024, class... Parameters>
 void launch(const Context& context, void (*kernel)(Parameters...), Index blocks, int threads,
             const std::type_identity_t<Parameters>&... arguments) {
 #if defined(__HIP__)
@@ -65,7 +66,7 @@ void launch(const Context& context, void (*kernel)(Parameters...), Index blocks,
                                static_cast<hipStream_t>(context.stream)),
                "launch a kernel");
 #else
-  static_assert(kBytes <= 99 * 1024, "more shared memory than some NVIDIA cards give a block");
+  static_assert(kBytes <= kCardGives, "more shared memory than some NVIDIA cards give a block");
   if constexpr (kBytes > 48 * 1024) {
     check(cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize, kBytes),
           "reserve shared memory");

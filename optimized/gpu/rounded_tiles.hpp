@@ -202,18 +202,7 @@ class SharedTiles {
     for (int p = 0; p < kPieces<T>; ++p) {
       const auto mine =
           static_cast<unsigned>(__cvta_generic_to_shared(at(p, j, top + lane_index() % 8, left)));
-      const auto& w = x.piece[p].at;
-#define WKVLAB_STMATRIX(option)                                   \
-  asm volatile("stmatrix.sync.aligned.m8n8.x4" option             \
-               ".shared.b16 [%0], {%1, %2, %3, %4};" ::"r"(mine), \
-               "r"(w[0]), "r"(w[1]), "r"(w[2]), "r"(w[3])         \
-               : "memory")
-      if constexpr (kTransposed) {
-        WKVLAB_STMATRIX(".trans");
-      } else {
-        WKVLAB_STMATRIX("");
-      }
-#undef WKVLAB_STMATRIX
+      arch::store_matrices<kTransposed>(mine, x.piece[p]);
     }
 #else
     put_by_lanes<kTransposed>(j, x);

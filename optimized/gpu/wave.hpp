@@ -38,6 +38,15 @@ WKVLAB_DEVICE void sync_wave() {
 #endif
 }
 
+/// `__syncthreads` for a block whose teams of waves reach it from different places in the code.
+WKVLAB_DEVICE void sync_teams() {
+#if defined(__CUDA_ARCH__)
+  asm volatile("barrier.sync 0;" ::: "memory");
+#else
+  __syncthreads();
+#endif
+}
+
 /// The value held by the lane whose index differs from this one's in the bits of `distance`.
 template <class T>
 WKVLAB_DEVICE T shuffle_xor(T value, int distance) {

@@ -76,4 +76,23 @@ WKVLAB_DEVICE Words load_operand(Address address) {
   return kRightSide ? Words{{w[0], w[2], w[1], w[3]}} : Words{{w[0], w[1], w[2], w[3]}};
 }
 
+#if defined(__CUDA_ARCH__) && __CUDA_ARCH__ >= 900
+/// Stores four 8×8 matrices, one for each word. `mine` is the address in shared memory of row
+/// lane % 8 of matrix lane / 8.
+template <bool kTransposed>
+WKVLAB_DEVICE void store_matrices(unsigned mine, const Words& words) {
+#define WKVLAB_STMATRIX(option)                                                       \
+  asm volatile("stmatrix.sync.aligned.m8n8.x4" option                                 \
+               ".shared.b16 [%0], {%1, %2, %3, %4};" ::"r"(mine),                     \
+               "r"(words.at[0]), "r"(words.at[1]), "r"(words.at[2]), "r"(words.at[3]) \
+               : "memory")
+  if constexpr (kTransposed) {
+    WKVLAB_STMATRIX(".trans");
+  } else {
+    WKVLAB_STMATRIX("");
+  }
+#undef WKVLAB_STMATRIX
+}
+#endif
+
 }  // namespace wkvlab::WKVLAB_TARGET::arch

@@ -48,12 +48,15 @@ class Launcher {
   /// Some of these blocks need more shared memory than some cards have.
   template <class Block>
   bool try_launch(Index slices) const {
-    if (Index{sizeof(typename Block::Shared)} > card(problem_.call).shared_bytes) return false;
+    using Shared = typename Block::Shared;
+    if (Index{sizeof(Shared)} > card(problem_.call).shared_bytes) return false;
     if constexpr (Algebra::kRankOne) {
       if (needs_scan()) find_steep_heads(context_, problem_, op_.decay, is_steep_);
     }
     sweep_.heads.marks = is_steep_;
-    launch_large<Block>(sweep_.rows() * problem_.H * slices);
+    launch<Shared, sizeof(Shared)>(context_, fused_kernel<Block>,
+                                   sweep_.rows() * problem_.H * slices, Block::kThreads, sweep_,
+                                   op_);
     sweep_.heads.selected = 1;
     return !needs_scan();
   }
@@ -68,23 +71,6 @@ class Launcher {
     const Index steps = problem_.sequences.B * problem_.sequences.T * problem_.H;
     return Algebra::kRankOne && is_raw_or_log() && !op_.w_offset &&
            steps >= Index{1024} * card(problem_.call).multiprocessors;
-  }
-
-  template <class Block>
-  void launch_large(Index blocks) const {
-#if defined(WKVLAB_EMULATED)
-    launch<typename Block::Shared>(context_, fused_kernel<Block>, blocks, Block::kThreads, sweep_,
-                                   op_);
-#else
-    constexpr int kBytes = sizeof(typename Block::Shared);
-    if (context_.dry_run || blocks == 0) return;
-    check(cudaFuncSetAttribute(fused_kernel<Block>, cudaFuncAttributeMaxDynamicSharedMemorySize,
-                               kBytes),
-          "reserve shared memory");
-    const auto stream = static_cast<hipStream_t>(context_.stream);
-    fused_kernel<Block><<<blocks, Block::kThreads, kBytes, stream>>>(sweep_, op_);
-    check(hipGetLastError(), "launch a kernel");
-#endif
   }
 
   const Problem& problem_;

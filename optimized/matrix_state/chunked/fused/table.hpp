@@ -14,17 +14,7 @@ WKVLAB_DEVICE void store_tile(const Words& words, Address address) {
   const int left = (kTransposed ? quarter % 2 : quarter / 2) * 8;
   const auto mine =
       static_cast<unsigned>(__cvta_generic_to_shared(address(top + lane_index() % 8, left)));
-#define WKVLAB_STMATRIX(option)                                                       \
-  asm volatile("stmatrix.sync.aligned.m8n8.x4" option                                 \
-               ".shared.b16 [%0], {%1, %2, %3, %4};" ::"r"(mine),                     \
-               "r"(words.at[0]), "r"(words.at[1]), "r"(words.at[2]), "r"(words.at[3]) \
-               : "memory")
-  if constexpr (kTransposed) {
-    WKVLAB_STMATRIX(".trans");
-  } else {
-    WKVLAB_STMATRIX("");
-  }
-#undef WKVLAB_STMATRIX
+  arch::store_matrices<kTransposed>(mine, words);
 #else
   WKVLAB_UNROLL
   for (int e = 0; e < arch::kElements; e += kTransposed ? 1 : 2) {

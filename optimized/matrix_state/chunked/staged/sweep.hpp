@@ -35,6 +35,7 @@ class PairedSweep {
 
   WKVLAB_DEVICE void run() {
     if (walk_.is_idle()) return;
+    // Each team has a loop of its own, so that neither keeps the other's registers.
     if (walk_.wave >= kTeam) {
       decay_keys();
     } else {
@@ -43,20 +44,11 @@ class PairedSweep {
   }
 
  private:
-  /// Each team has a loop of its own, so that neither keeps the other's registers. They meet here.
-  static WKVLAB_DEVICE void meet() {
-#if defined(__CUDA_ARCH__)
-    asm volatile("barrier.sync 0;" ::: "memory");  // the form that may be reached from two places
-#else
-    __syncthreads();
-#endif
-  }
-
   /// The algebra goes on from reading the state once the inverse is ready.
   struct State : WaveState<T, K, 2> {
     WKVLAB_DEVICE auto read(const auto& chunk, auto... keys) const {
       const auto seen = WaveState<T, K, 2>::read(chunk, keys...);
-      if (Algebra::kRankOne) meet();
+      if (Algebra::kRankOne) sync_teams();
       return seen;
     }
   };
@@ -91,16 +83,16 @@ class PairedSweep {
     shared_.anchors.clear(row, K);
     float span_decay = 1;
     finish_copies();
-    meet();
+    sync_teams();
     WKVLAB_NO_UNROLL
     for (int turn = 0; turn <= walk_.chunks; ++turn) {
       Channel<Algebra> x;
       x.read(shared_.stage, op_.decay, channel);
       const Chunk<T> next = nth_chunk(turn + 1);
-      if (Algebra::kRankOne) meet();
+      if (Algebra::kRankOne) sync_teams();
       // The waves swap jobs each time, which evens out the load on their schedulers.
       if (turn > 0 && is_read()) shared_.anchors.finish((wave + turn) & (kTeam - 1));
-      meet();
+      sync_teams();
 
       shared_.stage.start_fetch(op_, next, 0, row);
       fetch_values(table(shared_.values, chunk, wave), sweep_.reversed ? op_.y : op_.v);
@@ -109,7 +101,7 @@ class PairedSweep {
       to_decay(heads_.decay, chunk, x.decay);
       span_decay *= shared_.anchors.put(x, row, heads_.scale, bonus, is_read());
       finish_copies();
-      meet();
+      sync_teams();
 
       shared_.anchors.hand_over(x, row);
       chunk = next;
@@ -123,7 +115,7 @@ class PairedSweep {
     State state;
     walk_.begin(state);
     for (int barrier = 0; barrier < (Algebra::kRankOne ? 4 : 3); ++barrier)
-      meet();  // until chunk 0 is ready
+      sync_teams();  // until chunk 0 is ready
     if (sweep_.reversed) {
       carry<true>(state);
     } else {
@@ -146,7 +138,7 @@ class PairedSweep {
       WKVLAB_UNROLL
       for (int slab = 0; slab < 2; ++slab)
         values.at[slab] = shared_.values[walk_.wave].template transposed_tile<Side::left>(slab);
-      meet();
+      sync_teams();
 
       const int i = kReversed ? walk_.chunks - 1 - turn : turn;
       const bool enters_segment = turn == 0 || (i + (kReversed ? 1 : 0)) % kSegmentChunks == 0;
@@ -164,7 +156,7 @@ class PairedSweep {
         outputs = Algebra::forward(scores, state, values);
       }
       if (sweep_.has_outputs) store(walk_.chunk(i), outputs, kReversed ? op_.dv : op_.y, kReversed);
-      meet();
+      sync_teams();
     }
   }
 

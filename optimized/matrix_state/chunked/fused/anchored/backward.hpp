@@ -85,13 +85,13 @@ class AnchoredBackward {
         score_chunk<Algebra>(slot.keys, slot.scored);
       }
       if (kOwnsChannels && extent.count > 0) replay(states);
-      meet();
+      sync_teams();
       WKVLAB_NO_UNROLL
       for (int c = kLast;; --c) {
         const bool exists = c >= 0 && extent.has(c);
         if (kOwnsValues && exists) carry_back(shared_.slots[c], dS);
         if (c < 0) finish_copies();
-        meet();
+        sync_teams();
         if (kOwnsValues && c < kLast) exchange(extent, next, c + 1);
         if (c < 0) break;
         if (exists) {
@@ -101,7 +101,7 @@ class AnchoredBackward {
             find_key_gradients(shared_.slots[c], states);
           } else {
             find_score_gradient(shared_.slots[c]);
-            meet();
+            sync_teams();
           }
         }
         if constexpr (kOwnsChannels) {
@@ -113,14 +113,6 @@ class AnchoredBackward {
     } while (extent.count > 0);
     finish_copies();
     if constexpr (kOwnsValues) walk.end(dS);
-  }
-
-  static WKVLAB_DEVICE void meet() {
-#if defined(__CUDA_ARCH__)
-    asm volatile("barrier.sync 0;" ::: "memory");  // the form that may be reached from two places
-#else
-    __syncthreads();
-#endif
   }
 
   WKVLAB_DEVICE PerStep whole_decay(const Slot& slot) const {
@@ -154,7 +146,7 @@ class AnchoredBackward {
           traffic_.split_values(shared_.slots, &Slot::dy, traffic_.op.y);
         }
       }
-      meet();
+      sync_teams();
     }
     return next;
   }
@@ -249,7 +241,7 @@ class AnchoredBackward {
     }
     if constexpr (kTeams == 1) put_score_gradient(d_score);
     const Tile w = traffic_.read_w(slot);
-    meet();
+    sync_teams();
 
     Operand<T> keys[kKeys];
     for_each_key<Algebra>(
