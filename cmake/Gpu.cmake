@@ -61,7 +61,7 @@ foreach(family IN LISTS families)
   endif()
   wkvlab_add_objects(wkvlab_emulated_${family} ${emulated_sources})
   wkvlab_emulate(wkvlab_emulated_${family} ${family})
-  wkvlab_precompile_headers(wkvlab_emulated_${family})
+  wkvlab_precompile_headers(wkvlab_emulated_${family} <optimized/gpu/backend.hpp>)
 endforeach()
 
 if(WKVLAB_GPU STREQUAL "cuda")

@@ -27,6 +27,12 @@ function(wkvlab_precompile_headers target)
     "$<$<CXX_COMPILER_ID:Clang,AppleClang>:SHELL:-Xclang -fno-pch-timestamp>")
 endfunction()
 
+# Compiles a target's sources `count` at a time, so that the templates they share are instantiated
+# once. Their local names must then differ, or lie in different namespaces.
+function(wkvlab_compile_together target count)
+  set_target_properties(${target} PROPERTIES UNITY_BUILD ON UNITY_BUILD_BATCH_SIZE ${count})
+endfunction()
+
 # A target's object files, without the precompiled header that CMake counts among them.
 function(wkvlab_objects_of result target)
   set(${result} "$<FILTER:$<TARGET_OBJECTS:${target}>,EXCLUDE,[.][gp]ch$>" PARENT_SCOPE)

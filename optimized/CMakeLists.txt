@@ -12,7 +12,7 @@ endfunction()
 
 file(GLOB runtime_sources CONFIGURE_DEPENDS runtime/*.cpp wkv5/*.cpp */staged.cpp)
 wkvlab_add_objects(wkvlab_runtime ${runtime_sources})
-wkvlab_precompile_headers(wkvlab_runtime)
+wkvlab_compile_together(wkvlab_runtime 16)
 file(GLOB emulator_sources CONFIGURE_DEPENDS gpu/emulator/*.cpp)
 wkvlab_add_objects(wkvlab_emulator ${emulator_sources})
 include(Simd)

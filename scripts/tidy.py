@@ -6,6 +6,7 @@ A HIP file is checked as the emulator compiles it, and a header through the file
 import argparse
 import hashlib
 import json
+import re
 import shlex
 import subprocess
 import sys
@@ -19,12 +20,19 @@ OUTSIDE_FLAGS = [f"-I{ROOT}", f"-I{ROOT}/optimized/api", "-Wall"]
 LANGUAGE_FLAGS = {".c": ["-std=c99"], ".cpp": ["-std=c++20"], ".hip": ["-x", "c++", "-std=c++20"]}
 
 
+def parts_of(source: Path) -> list[Path]:
+    """The files that CMake compiles together are checked one by one, so each must stand alone."""
+    if source.parent.name != "Unity":
+        return [source]
+    return [Path(name) for name in re.findall(r'#include "(.+)"', source.read_text())]
+
+
 def flags_by_source(build: Path) -> dict[Path, list[str]]:
     """The flags of each file's first compilation as C++."""
     found: dict[Path, list[str]] = {}
     for entry in json.loads((build / "compile_commands.json").read_text()):
         source = Path(entry["file"])
-        if source.suffix != ".cpp":
+        if source.suffix not in (".cpp", ".cxx"):
             continue
         if source.name.endswith(".hip.cpp"):
             source = ROOT / source.relative_to(build / "wrappers").with_suffix("")
@@ -32,7 +40,8 @@ def flags_by_source(build: Path) -> dict[Path, list[str]]:
         if "-Winvalid-pch" in words:  # then "-include FILE": clang cannot read what g++ precompiled
             start = words.index("-Winvalid-pch")
             del words[start : start + 3]
-        found.setdefault(source, words[1 : words.index("-o")])
+        for part in parts_of(source):
+            found.setdefault(part, words[1 : words.index("-o")])
     return found
 
 

@@ -6,6 +6,7 @@ file(GLOB sources CONFIGURE_DEPENDS *.cpp)
 add_executable(wkvlab_tests ${sources})
 target_link_libraries(wkvlab_tests PRIVATE wkvlab_c wkvlab_kernels GTest::gtest_main)
 wkvlab_precompile_headers(wkvlab_tests <gtest/gtest.h>)
+target_compile_options(wkvlab_tests PRIVATE $<$<CONFIG:Release>:-O1>)  # the library does the work
 add_test(NAME wkvlab_tests COMMAND wkvlab_tests WORKING_DIRECTORY ${PROJECT_SOURCE_DIR})
 
 # The tests' own kernels are built for the same targets as the library's.
