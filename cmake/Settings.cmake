@@ -28,9 +28,27 @@ function(wkvlab_precompile_headers target)
 endfunction()
 
 # Compiles a target's sources `count` at a time, so that the templates they share are instantiated
-# once. Their local names must then differ, or lie in different namespaces.
+# once. Their local names must then differ, or lie in different namespaces. UNITY_BUILD would name
+# them by absolute paths, and ccache could then not serve another copy of the sources.
 function(wkvlab_compile_together target count)
-  set_target_properties(${target} PROPERTIES UNITY_BUILD ON UNITY_BUILD_BATCH_SIZE ${count})
+  get_target_property(sources ${target} SOURCES)
+  set(compiled ${sources})
+  list(FILTER compiled EXCLUDE REGEX "[.]cpp$")
+  list(FILTER sources INCLUDE REGEX "[.]cpp$")
+  list(LENGTH sources total)
+  math(EXPR last "${total} - 1")
+  foreach(first RANGE 0 ${last} ${count})
+    list(SUBLIST sources ${first} ${count} members)
+    set(content)
+    foreach(source IN LISTS members)
+      file(RELATIVE_PATH source ${WKVLAB_ROOT} ${source})
+      string(APPEND content "#include \"${source}\"\n")
+    endforeach()
+    set(batch ${CMAKE_CURRENT_BINARY_DIR}/batches/${target}_${first}.cpp)
+    file(CONFIGURE OUTPUT ${batch} CONTENT "${content}")
+    list(APPEND compiled ${batch})
+  endforeach()
+  set_property(TARGET ${target} PROPERTY SOURCES ${compiled})
 endfunction()
 
 # A target's object files, without the precompiled header that CMake counts among them.

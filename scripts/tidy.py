@@ -22,9 +22,9 @@ LANGUAGE_FLAGS = {".c": ["-std=c99"], ".cpp": ["-std=c++20"], ".hip": ["-x", "c+
 
 def parts_of(source: Path) -> list[Path]:
     """The files that CMake compiles together are checked one by one, so each must stand alone."""
-    if source.parent.name != "Unity":
+    if source.parent.name != "batches":
         return [source]
-    return [Path(name) for name in re.findall(r'#include "(.+)"', source.read_text())]
+    return [ROOT / name for name in re.findall(r'#include "(.+)"', source.read_text())]
 
 
 def flags_by_source(build: Path) -> dict[Path, list[str]]:
@@ -32,7 +32,7 @@ def flags_by_source(build: Path) -> dict[Path, list[str]]:
     found: dict[Path, list[str]] = {}
     for entry in json.loads((build / "compile_commands.json").read_text()):
         source = Path(entry["file"])
-        if source.suffix not in (".cpp", ".cxx"):
+        if source.suffix != ".cpp":
             continue
         if source.name.endswith(".hip.cpp"):
             source = ROOT / source.relative_to(build / "wrappers").with_suffix("")
