@@ -195,6 +195,8 @@ def test_a_late_kernel_is_stopped_at_its_line_wherever_the_timer_finds_it(progra
         (problem,) = program.launch(kernel, blocks, 64, y, timeout=0.01).problems
         assert problem.startswith("timeout")
         assert named_lines(problem) == marked_lines(kernel)
+        assert "race" not in problem
+        assert not y.any()
 
 
 @pytest.mark.parametrize("seed", [0, 2, 3])
