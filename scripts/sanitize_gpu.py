@@ -50,12 +50,27 @@ FURTHER_CASES = {
 }
 """They reach the kernels' other instantiations. wkv5 runs wkv6's."""
 
+_SELDOM_STEEP = np.array([-20] + [-0.1] * 8000)
+TENSOR_CORE_CASES = {
+    "wkv6": [Case("fused", {"B": 1, "T": 259, "H": 132, "K": 64}, log_decays=_SELDOM_STEEP[:300])],
+    "wkv7": [
+        *(Case("pipelined", {"B": 1, "T": 195, "H": 1, "K": K}) for K in (64, 128, 256)),
+        Case("pipelined, mild", {"B": 1, "T": 195, "H": 1, "K": 64}, decay="sigmoid"),
+        Case("crowded", {"B": 1, "T": 35, "H": 265, "K": 64}, decay="sigmoid"),
+        Case("crowded", {"B": 1, "T": 35, "H": 133, "K": 128}, decay="sigmoid"),
+        Case("scanned", {"B": 1, "T": 259, "H": 522, "K": 32}, log_decays=_SELDOM_STEEP),
+    ],
+}
+"""Some of the chunked kernels take only long sequences, or calls that fill 132 multiprocessors."""
+
 
 def exercise(op: str, kernel: str, dtypes: list[str]) -> int:
     """Returns how many calls the kernel took."""
+    cases = [*ALL_OPS[op].cases.small, *FURTHER_CASES.get(op, [])]
     taken = 0
     for dtype in dtypes:
-        for case in (*ALL_OPS[op].cases.small, *FURTHER_CASES.get(op, [])):
+        is_chunked = kernel.endswith(("chunked", "split")) and dtype.endswith("16")
+        for case in cases + (TENSOR_CORE_CASES.get(op, []) if is_chunked else []):
             inputs, keywords = case_arguments(op, case, dtype)
             try:
                 results = both_passes(op, inputs | keywords | {"kernel": kernel}, lambda x: x)

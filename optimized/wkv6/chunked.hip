@@ -3,9 +3,6 @@
 
 #include "optimized/wkv6/chunked.hpp"
 
-#if defined(WKVLAB_NVIDIA)
-#include "optimized/wkv6/dense.hpp"
-#endif
 #include "optimized/matrix_state/chunked/kernels.hpp"
 
 namespace wkvlab::WKVLAB_TARGET::chunked {

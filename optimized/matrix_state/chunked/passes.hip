@@ -76,8 +76,8 @@ ChannelSums::ChannelSums(const Problem& problem, Context& context, Index channel
     launch(context, clear, ceil_div(count, kClearingThreads), kClearingThreads, parts_, count);
 }
 
-void ChannelSums::add_up(const Context& context, const View& result) const {
-  if (result) sum_parts(context, parts_, slots_, result);
+void ChannelSums::add_up(const Context& context, const View& result, Index slots) const {
+  if (result) sum_parts(context, parts_, slots, result);
 }
 
 void plan_whole_sequences(const Problem& problem, Context& context, const Kernels& /*kernels*/,

@@ -89,7 +89,6 @@ void run_plain(const Call& call, Context& context) {
   const Problem problem(call);
   const PlainArrays<Algebra> arrays(problem, context);
   run_pass(problem, context, KernelsOf(problem, arrays), kPlan);
-  if (Algebra::kBonus) arrays.du.add_up(context, call.d_in.u);
 }
 
 }  // namespace wkvlab::WKVLAB_TARGET::chunked

@@ -50,7 +50,10 @@ double chunks(Index steps) { return static_cast<double>(steps) / kChunkSteps; }
 /// one among several heads catch up, except for heads over 128.
 bool is_faster(const Problem& problem, const Sweep& sweep) {
   if (!takes(problem)) return false;
-  if (problem.K > 128 || (sweep.spans.length > 0 && sets_the_pace(problem))) return true;
+  if (problem.K > 128) return true;
+  // So too for spans, unless the fused sweep is sure to take them.
+  const bool is_fusable = sweep.has_outputs && problem.decay == Decay::sigmoid;
+  if (sweep.spans.length > 0 && sets_the_pace(problem) && !is_fusable) return true;
   // No fused sweep runs in reverse, and the staged one takes no advantage of mild decays.
   if (sweep.reversed && problem.K <= 64 && problem.decay == Decay::sigmoid) return true;
   return sweep.rows() * problem.H * ceil_div(sweep.columns, 64) <= multiprocessors(problem);
@@ -78,14 +81,14 @@ bool gains_by_splitting(const Problem& problem) {
 }
 
 /// One block for each multiprocessor, unless composing the spans would take over. Long spans are
-/// halved, since the fused backward kernel wants two blocks on each.
+/// halved once or twice, since the fused kernels want two blocks on each, and the forward one four.
 Segments best_spans(const Problem& problem) {
-  constexpr Index kLong = 4096;
   const Index T = problem.sequences.T;
   const Index fitting =
       multiprocessors(problem) / std::max<Index>(1, slices(problem, problem.sequences.B));
   Index length = ceil_div(T, std::max<Index>(2, fitting));
-  if (length >= kLong && fitting >= 2 && problem.K <= 64) length = ceil_div(length, 2);
+  if (fitting >= 2 && problem.K <= 64)
+    length = ceil_div(length, length >= 8192 ? 4 : length >= 2048 ? 2 : 1);
   const Pace pace = pace_of(problem);
   const double balanced = kChunkSteps * std::sqrt(chunks(T) * pace.composing / pace.split);
   length = std::max(length, static_cast<Index>(balanced) + 1);

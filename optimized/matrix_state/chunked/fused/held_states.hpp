@@ -59,6 +59,15 @@ class HeldStates {
     }
   }
 
+  /// Asks the cache for a segment's checkpoint.
+  static WKVLAB_DEVICE void prefetch(const auto& traffic, const Extent& extent) {
+    constexpr int kLineTiles = 128 / sizeof(RoundedTile<T>);
+    const auto checkpoint = traffic.walk.checkpoint(traffic.sweep.trail, extent.first_chunk);
+    const int all = checkpoint.key_tiles * 2 * traffic.sweep.heads.value_bands() * kWaveSize;
+    const int mine = thread_index() * kLineTiles;
+    if (extent.count > 0 && mine < all) WKVLAB_TARGET::prefetch(checkpoint.tiles + mine);
+  }
+
   /// After `fetch`.
   template <class Algebra, class Slot>
   WKVLAB_DEVICE void replay(Crossing<T, Slot> (&crossings)[kHeld]) {

@@ -21,8 +21,16 @@ __global__ void WKVLAB_LAUNCH_BOUNDS(Block::kThreads, Block::kResident)
     Block(sweep, op, block_shared<typename Block::Shared>()).run();
 }
 
+template <class Algebra, class T, int K, int kSlabs, int kSlots = kSegmentChunks>
+using AnchoredSweep = SweepBlock<AnchoredChunks, Algebra, T, K, kSlabs, kSlots>;
+
 inline bool are_packed(const std::array<Array, 4>& arrays) {
   return std::ranges::all_of(arrays, [](const Array& array) { return array.is_packed; });
+}
+
+/// Whether the sequences have this many steps, on average.
+inline bool average_at_least(const Sequences& all, Index steps) {
+  return all.B * all.T >= steps * all.S;
 }
 
 /// A call's way to these kernels.
@@ -66,10 +74,11 @@ class Launcher {
     return problem_.decay == Decay::raw || problem_.decay == Decay::log;
   }
 
-  /// In a small call, the scan's launches would cost more than they gain.
+  /// In a small call, or on short sequences, the scan's launches would cost more than they gain.
   bool needs_scan() const {
     const Index steps = problem_.sequences.B * problem_.sequences.T * problem_.H;
     return Algebra::kRankOne && is_raw_or_log() && !op_.w_offset &&
+           average_at_least(problem_.sequences, 256) &&
            steps >= Index{1024} * card(problem_.call).multiprocessors;
   }
 
@@ -88,19 +97,39 @@ bool try_sweep(const Problem& problem, Context& context, const PlainArrays<Algeb
   if (!launcher.takes_inputs() || sweep.span_decays != nullptr ||
       !(op.y.is_packed_as(op.v.dtype) || op.y.is_packed_as(DType::float32)))
     return false;
+  // A block's first round only fetches, so the staged sweep is the faster on short sequences.
+  if (!problem.is_precise() && !average_at_least(problem.sequences, Algebra::kRankOne ? 32 : 256))
+    return false;
   const Index slices = ceil_div(sweep.columns, problem.K > 64 ? 128 : 64);
   if constexpr (Algebra::kRankOne) {
+    // With more blocks to a multiprocessor they are made smaller, so that more are resident.
+    const Index each =
+        ceil_div(sweep.rows() * problem.H * slices, card(problem.call).multiprocessors);
+    if (problem.is_precise() && each > 2)
+      return launcher.template try_launch<AnchoredSweep<Algebra, float, 64, 1, 2>>(slices);
     if (problem.is_precise())
-      return launcher.template try_launch<SweepBlock<AnchoredChunks, Algebra, float, 64, 1>>(
-          slices);
+      return launcher.template try_launch<AnchoredSweep<Algebra, float, 64, 1>>(slices);
+    if (problem.K > 64 && each > 1)
+      return launcher.template try_launch<AnchoredSweep<Algebra, Bfloat16, 128, 2>>(slices);
     if (problem.K > 64)
-      return launcher.template try_launch<SweepBlock<AnchoredChunks, Algebra, Bfloat16, 128, 2>>(
-          slices);
-    return launcher.template try_launch<SweepBlock<AnchoredChunks, Algebra, Bfloat16, 64, 1>>(
-        slices);
+      return launcher.template try_launch<AnchoredSweep<Algebra, Bfloat16, 128, 1>>(slices);
+    return launcher.template try_launch<AnchoredSweep<Algebra, Bfloat16, 64, 1>>(slices);
   } else {
     return launcher.template try_launch<SweepBlock<TreeChunks, Algebra, Bfloat16, 64, 1>>(slices);
   }
+}
+
+/// Whether TreeBackward beats a staged sweep and its key gradients. Its blocks go two at a time and
+/// each walks a whole head, whereas the key gradients fill the card with any number of heads. The
+/// times are an H200's, in ms for 4096 steps, with decays steep enough for the tree.
+inline bool tree_is_faster(const Problem& problem, const Sweep& sweep) {
+  const Index multiprocessors = card(problem.call).multiprocessors;
+  const Index blocks = sweep.rows() * problem.H;
+  const Index each = ceil_div(blocks, multiprocessors);
+  const Index pairs = each / 2;
+  const double fused = 0.8 * static_cast<double>(pairs) + (each % 2 == 1 ? 0.6 : 0);
+  const double load = static_cast<double>(blocks) / static_cast<double>(multiprocessors);
+  return problem.sequences.T > 0 && fused < 0.22 + (problem.K > kBand ? 0.41 : 0.25) * load;
 }
 
 template <class Algebra>
@@ -117,7 +146,11 @@ bool try_backward(const Problem& problem, Context& context, const PlainArrays<Al
       return launcher.template try_launch<AnchoredBackward<Algebra, Bfloat16, 128, 1>>(1);
     return launcher.template try_launch<AnchoredBackward<Algebra, Bfloat16, 64, 1>>(1);
   } else {
-    return launcher.template try_launch<TreeBackward<Algebra, 64>>(1);
+    if (!tree_is_faster(problem, sweep) ||
+        !launcher.template try_launch<TreeBackward<Algebra, 64>>(1))
+      return false;
+    op.du.add_up(context, problem.call.d_in.u, sweep.rows());
+    return true;
   }
 }
 

@@ -41,7 +41,7 @@ struct ChunkSteps {
   WKVLAB_DEVICE bool is_active(int t) const { return (active >> t & 1U) != 0; }
 };
 
-/// The same of a segment.
+/// The same of a segment, or of half of one.
 struct Extent {
   int first_chunk = 0, count = 0;
   std::uint64_t active = 0;
@@ -93,18 +93,20 @@ class Traffic {
              op.element(weights, walk.head, own_channel(1, slab))}};
   }
 
-  /// The segment that starts with a chunk. Outside the span it is empty.
+  /// The kChunks chunks from one on. Outside the span it is empty.
+  template <int kChunks = kSegmentChunks>
   WKVLAB_DEVICE Extent extent_from(int first_chunk) const {
-    constexpr int kMost = Segments::kCheckpointSteps;
+    constexpr int kMost = kChunks * kTile;
     const int rest = walk.chunks - first_chunk;
     if (first_chunk < 0 || rest <= 0) return {first_chunk};
-    const int count = rest > kSegmentChunks ? kMost : rest * kTile - padding_;
+    const int count = rest > kChunks ? kMost : rest * kTile - padding_;
     const Sequences& all = sweep.heads.sequences;
-    if (!all.mask) return {first_chunk, count, ~std::uint64_t{0} >> (kMost - count)};
+    if (!all.mask) return {first_chunk, count, ~std::uint64_t{0} >> (64 - count)};
     const auto is_active = [&](int t) {
       return t < count && all.is_active(walk.span.sequence, walk.first_step(first_chunk) + t);
     };
     const bool early = is_active(lane_index());
+    if constexpr (kMost <= kWaveSize) return {first_chunk, count, ballot(early)};
     const bool late = is_active(lane_index() + kWaveSize);
     return {first_chunk, count, ballot(early) | ballot(late) << kWaveSize};
   }

@@ -20,11 +20,14 @@ class ChannelSums {
     });
   }
 
-  WKVLAB_DEVICE float* part(const auto& chunk) const {
-    return parts_ + (chunk.slot * heads_ + chunk.head) * channels_;
+  WKVLAB_DEVICE float* part(const auto& chunk) const { return part(chunk.slot, chunk.head); }
+  WKVLAB_DEVICE float* part(Index slot, Index head) const {
+    return parts_ + (slot * heads_ + head) * channels_;
   }
 
-  void add_up(const Context& context, const View& result) const;
+  void add_up(const Context& context, const View& result) const { add_up(context, result, slots_); }
+  /// For a kernel that has used only the first slots, since each of its parts has many chunks.
+  void add_up(const Context& context, const View& result, Index slots) const;
 
  private:
   float* parts_ = nullptr;  ///< [slots,H,N]

@@ -4,8 +4,7 @@
 
 #include <algorithm>
 
-#include "optimized/matrix_state/chunked/staged/key_gradients.hpp"
-#include "optimized/matrix_state/chunked/staged/sweep.hpp"
+#include "optimized/matrix_state/chunked/staged/dense.hpp"
 
 namespace wkvlab::WKVLAB_TARGET::chunked::staged {
 
@@ -18,9 +17,11 @@ bool can_stage(const Problem& problem, const PlainArrays<Algebra>& op) {
 
 template <class Algebra, int K>
 void launch_paired(const Context& context, const PlainArrays<Algebra>& op, const Sweep& sweep) {
+  auto* kernel = sweep.reversed ? paired_sweep<Algebra, K, true> : paired_sweep<Algebra, K, false>;
+  if (is_dense<K>(sweep.heads, op))
+    kernel = sweep.reversed ? dense_sweep<Algebra, K, true> : dense_sweep<Algebra, K, false>;
   launch<typename PairedSweep<Algebra, K>::Shared>(
-      context, paired_sweep<Algebra, K>, sweep.rows() * sweep.heads.H * ceil_div(sweep.columns, K),
-      2 * K, sweep, op);
+      context, kernel, sweep.rows() * sweep.heads.H * ceil_div(sweep.columns, K), 2 * K, sweep, op);
 }
 
 template <class Algebra>
@@ -40,11 +41,14 @@ bool try_key_gradients(const Problem& problem, const Context& context,
   const auto is_packed = [](const Array& array) { return array.is_packed; };
   if (!can_stage(problem, op) || !std::ranges::all_of(op.gradient, is_packed) || !op.dw.is_packed)
     return false;
+  auto* kernel =
+      problem.V > 64 ? channel_gradients<Algebra, true> : channel_gradients<Algebra, false>;
+  if constexpr (!Algebra::kRankOne) {
+    if (is_dense<64>(problem, op)) kernel = dense_gradients<Algebra>;
+  }
   launch<typename ChannelBlock<Algebra, false>::Shared>(
-      context,
-      problem.V > 64 ? channel_gradients<Algebra, true> : channel_gradients<Algebra, false>,
-      Segments{}.slots(problem.sequences) * problem.H * problem.key_bands(), kSegmentChunks * kBand,
-      pass, op);
+      context, kernel, Segments{}.slots(problem.sequences) * problem.H * problem.key_bands(),
+      kSegmentChunks * kBand, pass, op);
   return true;
 }
 

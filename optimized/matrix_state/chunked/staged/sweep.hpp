@@ -178,10 +178,11 @@ class PairedSweep {
   const Walk<T, K, 1, 2> walk_;
 };
 
-template <class Algebra, int K>
+template <class Algebra, int K, bool kReversed>
 __global__ void WKVLAB_LAUNCH_BOUNDS(2 * K, K == 64 ? 4 : 1)
-    paired_sweep(WKVLAB_BY_VALUE const Sweep sweep, WKVLAB_BY_VALUE const PlainArrays<Algebra> op) {
+    paired_sweep(Sweep sweep, WKVLAB_BY_VALUE const PlainArrays<Algebra> op) {
   using Block = PairedSweep<Algebra, K>;
+  sweep.reversed = kReversed;  // as a constant
   if constexpr (arch::kHasMatrixCores)
     Block(sweep, op, block_shared<typename Block::Shared>()).run();
 }

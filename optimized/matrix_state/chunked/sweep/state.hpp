@@ -221,6 +221,21 @@ class WaveState {
     }
   }
 
+  /// Calls visit(element, key, column) for the first `bands` bands of keys, in straight code.
+  template <class Visit>
+  WKVLAB_DEVICE void for_each_in_bands(int bands, Visit visit) {
+    WKVLAB_UNROLL
+    for (int c = 0; c < kKeyTiles; ++c) {
+      if (c / 2 >= bands) break;
+      WKVLAB_UNROLL
+      for (int slab = 0; slab < kSlabs; ++slab) {
+        tiles_[c][slab].for_each([&](float& x, int row, int column) {
+          visit(x, c / 2 * kBand + band::channel(c % 2, column), slab * kTile + row);
+        });
+      }
+    }
+  }
+
   WKVLAB_DEVICE void keep(const Checkpoint<T>& checkpoint, int first_tile, int value_tiles) const {
     WKVLAB_UNROLL
     for (int slab = 0; slab < kSlabs; ++slab) {

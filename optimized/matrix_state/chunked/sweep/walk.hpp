@@ -102,21 +102,40 @@ struct Walk {
     const int keys = static_cast<int>(view.shape[2]);
     const int columns = static_cast<int>(view.shape[3]) - wave_column();
     const Index origin = view.offset(at, head, 0, wave_column());
+#if defined(WKVLAB_NVIDIA)
+    // Over a short sequence, moving the state is much of a block's time. Where no element is to be
+    // left out, nothing branches and all of them are under way at once.
+    if (columns <= 0) return;
+    if (keys % kBand == 0 && columns >= kSlabs * kTile) {
+      return visit_data(view, [&](auto* data) {
+        const int key_0 = band::channel(0, arch::column(0));
+        const int column_0 = arch::row(0);
+        data += origin + view.offset(0, 0, key_0, column_0);
+        state.for_each_in_bands(keys / kBand, [&](float& x, int key, int column) {
+          visit(x, data[view.offset(0, 0, key - key_0, column - column_0)]);
+        });
+      });
+    }
+#endif
     state.for_each([&](auto for_each_in_tile) {
-      const auto visit_as = [&](auto* data) {
+      visit_data(view, [&](auto* data) {
         for_each_in_tile([&](float& x, int key, int column) {
           if (key < keys && column < columns)
             visit(x, data[origin + view.offset(0, 0, key, column)]);
         });
-      };
-      if (view.dtype == DType::float32) {
-        visit_as(view.as<float>());
-      } else if (kPieces<T> == 2 && view.dtype == DType::float16) {
-        visit_as(view.as<Float16>());
-      } else {
-        visit_as(view.as<Bfloat16>());
-      }
+      });
     });
+  }
+
+  template <class Visit>
+  static WKVLAB_DEVICE void visit_data(const View& view, Visit visit) {
+    if (view.dtype == DType::float32) {
+      visit(view.as<float>());
+    } else if (kPieces<T> == 2 && view.dtype == DType::float16) {
+      visit(view.as<Float16>());
+    } else {
+      visit(view.as<Bfloat16>());
+    }
   }
 };
 

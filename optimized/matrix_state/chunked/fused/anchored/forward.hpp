@@ -5,7 +5,7 @@
 
 namespace wkvlab::WKVLAB_TARGET::chunked::fused {
 
-template <class Algebra, class T, int K, int kSlabs>
+template <class Algebra, class T, int K, int kSlabs, int kSlots>
 class AnchoredChunks {
   using Mover = Traffic<Algebra, T, K, kSlabs>;
 
@@ -31,28 +31,30 @@ class AnchoredChunks {
       w_offset_[slab] = traffic.per_channel(traffic.op.w_offset, slab);
   }
 
-  /// Of two chunks. Other waves are still reading w, so lane c of each four keeps chunk c's whole
-  /// decay for now.
+  /// Of half a round. Other waves are still reading w, so lane c of each kSlots keeps chunk c's
+  /// whole decay for now.
   WKVLAB_DEVICE void decay_keys(int first) {
     WKVLAB_UNROLL
-    for (int i = 0; i < 2 * kSlabs; ++i) {
-      const int slab = i / 2;
-      const int c = first + i % 2;
+    for (int i = 0; i < kSlots / 2 * kSlabs; ++i) {
+      const int slab = i / (kSlots / 2);
+      const int c = first + i % (kSlots / 2);
       const auto [whole] = decay_in_place<1>(traffic_, slots_ + c, w_offset_[slab], slab);
-      whole_[slab] = each([&](float x, float kept) { return lane_index() % 4 == c ? x : kept; },
-                          whole, whole_[slab]);
+      whole_[slab] =
+          each([&](float x, float kept) { return lane_index() % kSlots == c ? x : kept; }, whole,
+               whole_[slab]);
     }
   }
 
   WKVLAB_DEVICE void score(const Extent& extent) const {
     WKVLAB_UNROLL
     for (int i = 0; i < 2 * kSlabs; ++i) {
-      slots_[lane_index() % 4].scored.decay[traffic_.own_channel(i % 2, i / 2)] =
-          whole_[i / 2].at[i % 2];
+      float& to = slots_[lane_index() % kSlots].scored.decay[traffic_.own_channel(i % 2, i / 2)];
+      if (lane_index() % 4 < kSlots) to = whole_[i / 2].at[i % 2];
     }
-    static_assert(Mover::kTeamWaves == kSegmentChunks);
-    Slot& slot = slots_[traffic_.walk.wave];
-    if (extent.has(traffic_.walk.wave)) score_chunk<Algebra>(slot.keys, slot.scored);
+    // Where there are waves to spare they take turns, which evens out the load on their schedulers.
+    constexpr int kWaves = Mover::kTeamWaves;
+    const int c = (traffic_.walk.wave + (kWaves > kSlots ? extent.first_chunk : 0)) & (kWaves - 1);
+    if (extent.has(c)) score_chunk<Algebra>(slots_[c].keys, slots_[c].scored);
   }
 
   /// For each chunk in turn.

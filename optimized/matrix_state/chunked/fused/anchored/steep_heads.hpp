@@ -11,7 +11,8 @@ namespace wkvlab::WKVLAB_TARGET::chunked::fused {
 
 struct SteepScan {
   static constexpr int kThreads = 256;
-  static constexpr int kSteps = 256;  ///< For each block.
+  static constexpr int kSteps = 512;  ///< For each block.
+  static constexpr int kGlance = 16;  ///< The steps at which a first look is taken.
 
   Heads heads;
   Array w;
@@ -36,59 +37,71 @@ struct SteepScan {
     return all;
   }
 
-  WKVLAB_DEVICE void run() const {
+  /// Whether this wave finds a steep step, as one of the `threads` that share a part of a head.
+  WKVLAB_DEVICE bool finds_in(const Segment& part, unsigned head, int thread, int threads) const {
     constexpr int kInFlight = 4;
-    const unsigned head = blockIdx.x % static_cast<unsigned>(heads.H);
-    const Segment part =
-        Segments{kSteps}.in_slot(heads.sequences, blockIdx.x / static_cast<unsigned>(heads.H));
-    if (part.steps <= 0) return;
-    int& mark = is_steep[part.sequence.index * heads.H + head];
-    if (mark != 0) return;  // another block has found one, so this need not look
     const Chunk<Bfloat16> rows{.batch = static_cast<unsigned>(part.sequence.batch),
                                .step = part.sequence.begin + part.first,
                                .head = head};
     const int packs = w.channels / (w.dtype == DType::float32 ? 4 : 8);
-    const int stride = kThreads / packs;
-    const int i = thread_index() % packs;
+    const int stride = threads / packs;
+    bool found = false;
     WKVLAB_NO_UNROLL
-    for (int first = thread_index() / packs; first < part.steps; first += kInFlight * stride) {
+    for (int first = thread / packs; first < part.steps && !found; first += kInFlight * stride) {
       Words words[kInFlight];
       WKVLAB_UNROLL
       for (int n = 0; n < kInFlight; ++n) {
         const int t = first + n * stride;
-        words[n] = load_words_if(t < part.steps, rows.pack(w, t, i));
+        words[n] = load_words_if(t < part.steps, rows.pack(w, t, thread % packs));
       }
       WKVLAB_UNROLL
       for (int n = 0; n < kInFlight; ++n) {
         const int t = first + n * stride;
-        if (t < part.steps && !are_mild(words[n]) &&
-            heads.sequences.is_active(part.sequence, part.first + t))
-          mark = 1;
+        found = found || (t < part.steps && !are_mild(words[n]) &&
+                          heads.sequences.is_active(part.sequence, part.first + t));
       }
     }
+    return in_any_lane(found);
   }
 };
 
+/// A wave for each head of each sequence gives it its first mark. Most steep heads show at once,
+/// and so are not scanned.
 template <class Scan>
-__global__ void clear_marks(int* is_steep, Index count) {
-  const Index i = Index{blockIdx.x} * Scan::kThreads + thread_index();
-  if (i < count) is_steep[i] = 0;
+__global__ void __launch_bounds__(Scan::kThreads) glance_at_heads(WKVLAB_BY_VALUE const Scan scan) {
+  const Heads& heads = scan.heads;
+  const unsigned i = blockIdx.x * (Scan::kThreads / kWaveSize) + wave_index();
+  if (i >= heads.sequences.S * heads.H) return;
+  const auto H = static_cast<unsigned>(heads.H);
+  const Sequence sequence = heads.sequences.at(i / H);
+  const Segment start{sequence, 0, std::min(sequence.length, Index{Scan::kGlance})};
+  const bool found = scan.finds_in(start, i % H, lane_index(), kWaveSize);
+  if (lane_index() == 0) scan.is_steep[i] = found ? 1 : 0;
 }
 
 template <class Scan>
 __global__ void __launch_bounds__(Scan::kThreads)
     mark_steep_heads(WKVLAB_BY_VALUE const Scan scan) {
-  scan.run();
+  const Heads& heads = scan.heads;
+  const auto H = static_cast<unsigned>(heads.H);
+  const unsigned head = blockIdx.x % H;
+  const Segment part = Segments{Scan::kSteps}.in_slot(heads.sequences, blockIdx.x / H);
+  if (part.steps <= 0) return;
+  // Neighbouring marks share a cache line, where stores queue up. So each wave looks again first.
+  volatile int& mark = scan.is_steep[part.sequence.index * heads.H + head];
+  if (in_any_lane(mark != 0)) return;
+  if (scan.finds_in(part, head, thread_index(), Scan::kThreads) && lane_index() == 0 && mark == 0)
+    mark = 1;
 }
 
 /// `is_steep` is [sequences,H].
 template <class Scan = SteepScan>
 void find_steep_heads(const Context& context, const Heads& heads, const Array& w, int* is_steep) {
-  const Index count = heads.sequences.S * heads.H;
-  launch(context, clear_marks<Scan>, ceil_div(count, Scan::kThreads), Scan::kThreads, is_steep,
-         count);
+  const Scan scan{heads, w, is_steep};
+  launch(context, glance_at_heads<Scan>,
+         ceil_div(heads.sequences.S * heads.H, Scan::kThreads / kWaveSize), Scan::kThreads, scan);
   launch(context, mark_steep_heads<Scan>, Segments{Scan::kSteps}.slots(heads.sequences) * heads.H,
-         Scan::kThreads, Scan{heads, w, is_steep});
+         Scan::kThreads, scan);
 }
 
 }  // namespace wkvlab::WKVLAB_TARGET::chunked::fused

@@ -5,6 +5,8 @@
 //   its channels   climbs the tree, which decays the keys and scores them
 //   its values     shares dS, carries it back through the chunk, and finds dv
 //   its channels   multiplies S and dS by the chunk's values, and comes down the tree
+//
+// A wave whose channels decay mildly in the chunk takes one anchor in place of the tree.
 #pragma once
 
 #include "optimized/matrix_state/chunked/fused/held_states.hpp"
@@ -60,6 +62,7 @@ class TreeBackward {
       states.fetch(traffic_, extent);
       if (extent.count > 0) replay(states);
       const Extent next = traffic_.extent_from(extent.first_chunk - kSegmentChunks);
+      states.prefetch(traffic_, next);
       finish_copies();
       __syncthreads();
       WKVLAB_NO_UNROLL
@@ -78,6 +81,7 @@ class TreeBackward {
     } while (extent.count > 0);
     finish_copies();
     walk.end(dS_);
+    put_du();
   }
 
  private:
@@ -93,35 +97,45 @@ class TreeBackward {
     WKVLAB_UNROLL
     for (int c = 0; c < kLast; ++c) {
       Slot& slot = slot_of(c);
-      Tile r{};
-      Tile k = traffic_.template read<T>(slot.keys[Key::k]);
-      const Tree tree(DecayFactors(heads_.decay, w[c]).lambda, r, k);
-      crossings[c] = {.slot = &slot, .factors = tree.whole, .writers = {to_operand<T>(k)}};
+      DecaysToEnd decays;
+      decays.multiply_up(DecayFactors(heads_.decay, w[c]).lambda);
+      const Tile k = traffic_.template read<T>(slot.keys[Key::k]) * decays.to_end;
+      crossings[c] = {.slot = &slot, .factors = decays.whole, .writers = {to_operand<T>(k)}};
     }
     states.template replay<Algebra>(crossings);
   }
 
   WKVLAB_DEVICE void cross(const Extent& extent, const Extent& next, int c,
                            const HeldStates<T, K>& states) {
+    const DecayFactors factors(heads_.decay, traffic_.read_w(slot_of(c)));
+    if (OneAnchor::suits(factors.log_lambda)) {
+      cross_by<OneAnchor>(factors, extent, next, c, states);
+    } else {
+      cross_by<Tree>(factors, extent, next, c, states);
+    }
+  }
+
+  template <class Anchors>
+  WKVLAB_DEVICE void cross_by(const DecayFactors& factors, const Extent& extent, const Extent& next,
+                              int c, const HeldStates<T, K>& states) {
     Slot& slot = slot_of(c);
     const ChunkSteps steps = extent.steps(c);
     const int own = traffic_.own_tile();
-    const DecayFactors factors(heads_.decay, traffic_.read_w(slot));
     Tile r = traffic_.template read<T>(slot.keys[Key::r]) * heads_.scale;
     Tile k = traffic_.template read<T>(slot.keys[Key::k]);
     Tile decayed[] = {r, k};
-    const Tree tree(factors.lambda, decayed[Key::r], decayed[Key::k]);
+    const Anchors anchors(factors.lambda, decayed[Key::r], decayed[Key::k]);
     for_each_key<Algebra>(
         [&](Key key) { shared_.decayed[key].store(own, round_to<T>(decayed[key].at)); });
-    shared_.found.put(traffic_, tree.scores<true>(r * k * u_), tree.whole);
-    __syncthreads();
+    shared_.found.put(traffic_, anchors.template scores<true>(r * k * u_), anchors.whole);
+    sync_teams();
 
     const Values<T, 1> dY{{slot.dy.template load<Side::left, true>(own)}};
     dS_.share(shared_.dS[own]);
     traffic_.write_values(
         shared_.dv, Algebra::backward(SharedScores<K>(shared_.decayed, shared_.found), dS_, dY));
     if (c < kLast) exchange(extent, next, c + 1);
-    __syncthreads();
+    sync_teams();
 
     traffic_.flush_values(shared_.dv, traffic_.op.dv, steps);
     Tile dr{};
@@ -139,7 +153,8 @@ class TreeBackward {
       multiply_add(of_states, S, dS);
       multiply_add(d_scores, dy, v);
     }
-    const Tile d_lambda = tree.descend(dr, dk, own_diagonal(of_states), mirrored(d_scores));
+    const Tile d_log_lambda = anchors.differentiate(dr, dk, own_diagonal(of_states),
+                                                    only_visible<Algebra>(d_scores, Key::r));
     r = traffic_.template read<T>(slot.keys[Key::r]) * heads_.scale;  // again, to spare registers
     k = traffic_.template read<T>(slot.keys[Key::k]);
     const Tile d_bonus = diagonal_by_column(d_scores);
@@ -147,21 +162,21 @@ class TreeBackward {
     sync_wave();
     traffic_.template write<T>(slot.keys[Key::r], (dr + d_bonus_k * u_) * heads_.scale);
     traffic_.template write<T>(slot.keys[Key::k], dk + d_bonus * r * u_);
-    traffic_.template write_dw<T>(slot.w, d_lambda * factors.slope);
-    const PerStep du = row_sums(d_bonus_k * r);
-    const int channel = traffic_.own_channel(0) + lane_index() % 4 * 8;
-    if (lane_index() % 4 < 2 && channel < heads_.K)
-      traffic_.op.du.part(traffic_.chunk_of(steps))[channel] =
-          lane_index() % 4 == 0 ? +du.at[0] : +du.at[1];
+    traffic_.template write_dw<T>(slot.w, d_log_lambda * factors.slope);
+    const Tile du = d_bonus_k * r;
+    WKVLAB_UNROLL
+    for (int e = 0; e < arch::kElements; ++e) du_.at[band::own_row(e)] += du.at[e];
   }
 
-  /// What lies below the diagonal, on both sides of it.
-  static WKVLAB_DEVICE Operand<float> mirrored(const Tile& x) {
-    auto below = round_to<float>(only_visible<Algebra>(x, Key::r).at);
-    const auto above = transposed_tile<float>(below);
+  /// The block's part, in the slot that has the number of its row.
+  WKVLAB_DEVICE void put_du() const {
+    float* part = traffic_.op.du.part(traffic_.walk.row, traffic_.walk.head);
     WKVLAB_UNROLL
-    for (int i = 0; i < 8; ++i) below.piece[i / 4].at[i % 4] |= above.piece[i / 4].at[i % 4];
-    return to_operand<float>(below);
+    for (int i = 0; i < 2; ++i) {
+      const float sum = sum_over_lanes(du_.at[i], 4);
+      if (lane_index() % 4 == 0 && traffic_.own_channel(i) < heads_.K)
+        part[traffic_.own_channel(i)] = sum;
+    }
   }
 
   /// Each column filled with its element of the diagonal.
@@ -192,6 +207,7 @@ class TreeBackward {
   Shared& shared_;
   const PerStep u_;
   State<T, K, 1, false> dS_;
+  PerStep du_{};  ///< A row's four lanes each have a share.
   int mirror_ = 0;
 };
 

@@ -2,7 +2,7 @@
 #pragma once
 
 #include "optimized/matrix_state/chunked/fused/traffic.hpp"
-#include "optimized/matrix_state/chunked/fused/tree/tree.hpp"
+#include "optimized/matrix_state/chunked/fused/tree/one_anchor.hpp"
 
 namespace wkvlab::WKVLAB_TARGET::chunked::fused {
 
@@ -56,8 +56,9 @@ struct SharedScores {
   }
 };
 
-template <class Algebra, class T, int K, int kSlabs>
+template <class Algebra, class T, int K, int kSlabs, int kSlots>
 class TreeChunks {
+  static_assert(kSlots == 4);
   using Mover = Traffic<Algebra, T, K, kSlabs>;
 
  public:
@@ -84,15 +85,11 @@ class TreeChunks {
     for (int i = 0; i < 4; ++i)
       keys[i / 2][i % 2] = traffic_.template read<T>(slots[i / 2].keys[i % 2]);
     sync_wave();
-    WKVLAB_UNROLL
-    for (int c = 0; c < 2; ++c) {
-      Tile r = keys[c][Key::r] * heads.scale;
-      Tile k = keys[c][Key::k];
-      const Tile own_step = r * k * u_;
-      const Tree tree(DecayFactors(heads.decay, w[c]).lambda, r, k);
-      slots[c].keys[Key::r].store(traffic_.own_tile(), round_to<T>(r.at));
-      slots[c].keys[Key::k].store(traffic_.own_tile(), round_to<T>(k.at));
-      slots[c].found.put(traffic_, tree.scores<false>(own_step), tree.whole);
+    const DecayFactors factors[] = {{heads.decay, w[0]}, {heads.decay, w[1]}};
+    if (OneAnchor::suits(factors[0].log_lambda) && OneAnchor::suits(factors[1].log_lambda)) {
+      decay_by<OneAnchor>(factors, keys, slots);
+    } else {
+      decay_by<Tree>(factors, keys, slots);
     }
   }
 
@@ -101,6 +98,21 @@ class TreeChunks {
   }
 
  private:
+  template <class Anchors>
+  WKVLAB_DEVICE void decay_by(const DecayFactors (&factors)[2], const Tile (&keys)[2][2],
+                              Slot* slots) const {
+    WKVLAB_UNROLL
+    for (int c = 0; c < 2; ++c) {
+      Tile r = keys[c][Key::r] * traffic_.sweep.heads.scale;
+      Tile k = keys[c][Key::k];
+      const Tile own_step = r * k * u_;
+      const Anchors anchors(factors[c].lambda, r, k);
+      slots[c].keys[Key::r].store(traffic_.own_tile(), round_to<T>(r.at));
+      slots[c].keys[Key::k].store(traffic_.own_tile(), round_to<T>(k.at));
+      slots[c].found.put(traffic_, anchors.template scores<false>(own_step), anchors.whole);
+    }
+  }
+
   const Mover traffic_;
   Slot* const slots_;
   const PerStep u_;

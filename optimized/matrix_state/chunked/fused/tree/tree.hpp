@@ -16,21 +16,30 @@
 
 namespace wkvlab::WKVLAB_TARGET::chunked::fused {
 
-/// λ, and its slope with w, for the raw or log form.
+/// For the raw or log form.
 struct DecayFactors {
-  Tile lambda, slope;
+  Tile log_lambda, lambda;
+  Tile slope;  ///< Of log λ with w.
 
   WKVLAB_DEVICE DecayFactors(Decay form, const Tile& w) {
     const bool is_raw = form == Decay::raw;
     WKVLAB_UNROLL
     for (int e = 0; e < arch::kElements; ++e) {
-      const float log_lambda = is_raw ? -fast_exp(w.at[e]) : w.at[e];
-      lambda.at[e] = fast_exp(log_lambda);
+      log_lambda.at[e] = is_raw ? -fast_exp(w.at[e]) : w.at[e];
+      lambda.at[e] = fast_exp(log_lambda.at[e]);
       // By w = 80, λ is long since zero; the cap only keeps exp(w) finite.
-      slope.at[e] = lambda.at[e] * (is_raw ? fmaxf(log_lambda, -5e34F) : 1);
+      slope.at[e] = is_raw ? fmaxf(log_lambda.at[e], -5e34F) : 1;
     }
   }
 };
+
+/// Each step's sum over the channels, all along its row.
+WKVLAB_DEVICE Tile summed_by_step(const Tile& x) {
+  Tile sums{};
+  multiply_add(sums, transposed<Bfloat16>(round_to<Bfloat16>(x.at)),
+               ones_where([](int, int) { return true; }));
+  return sums;
+}
 
 class Tree {
  public:
@@ -58,11 +67,10 @@ class Tree {
   /// `own_step` has their terms of the scores (t, t).
   template <bool kByWriter>
   WKVLAB_DEVICE Tile scores(const Tile& own_step) const {
-    Tile scores{};
-    multiply_add(scores, by_step(own_step), ones_where([](int, int) { return true; }));
+    Tile scores = summed_by_step(own_step);
     WKVLAB_UNROLL
     for (int level = 0; level < kLevels; ++level) {
-      const auto keys = by_step(keys_[level]);
+      const auto keys = transposed<Bfloat16>(round_to<Bfloat16>(keys_[level].at));
       Tile product{};
       multiply_add(product, keys, keys);
       WKVLAB_UNROLL
@@ -81,10 +89,11 @@ class Tree {
   }
 
   /// Turns the gradients of the decayed r and k into those of the keys that were given, and
-  /// returns that of λ. The gradient of the whole decay is the sum of `d_whole` over a row's lanes.
-  /// `d_scores` is symmetric, with zeros on its diagonal.
-  WKVLAB_DEVICE Tile descend(Tile& dr, Tile& dk, const PerStep& d_whole,
-                             const Operand<float>& d_scores) const {
+  /// returns that of log λ. The gradient of the whole decay is the sum of `d_whole` over a row's
+  /// lanes. `d_visible` is that of the scores below the diagonal, with a row for each reader.
+  WKVLAB_DEVICE Tile differentiate(Tile& dr, Tile& dk, const PerStep& d_whole,
+                                   const Tile& d_visible) const {
+    const Operand<float> d_scores = mirrored(d_visible);
     Tile d_block;  // the gradient of the decay of each element's block
     WKVLAB_UNROLL
     for (int level = kLevels - 1; level >= 0; --level) {
@@ -112,7 +121,7 @@ class Tree {
         dk.at[e] = reads ? +dk.at[e] : +below.at[e];
       }
     }
-    return d_block;
+    return d_block * across(met_[0], 0);
   }
 
   PerStep whole;  ///< Here a row is a channel.
@@ -166,8 +175,13 @@ class Tree {
     return x;
   }
 
-  static WKVLAB_DEVICE Operand<Bfloat16> by_step(const Tile& x) {
-    return transposed<Bfloat16>(round_to<Bfloat16>(x.at));
+  /// What lies below the diagonal, on both sides of it.
+  static WKVLAB_DEVICE Operand<float> mirrored(const Tile& x) {
+    auto below = round_to<float>(x.at);
+    const auto above = transposed_tile<float>(below);
+    WKVLAB_UNROLL
+    for (int i = 0; i < 8; ++i) below.piece[i / 4].at[i % 4] |= above.piece[i / 4].at[i % 4];
+    return to_operand<float>(below);
   }
 
   Tile keys_[kLevels];  ///< Each step's reader or writer.

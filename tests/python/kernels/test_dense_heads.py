@@ -1,4 +1,4 @@
-"""Heads of 64 have kernels of their own, which must mind each array's layout."""
+"""Dense heads of 64 and 128 have kernels of their own, which must mind each array's layout."""
 
 import numpy as np
 import pytest
@@ -36,6 +36,17 @@ def test_one_step_away_from_dense_arrays(subject, odd):
     subject.assert_accurate(inputs, [with_time_first(dy) if odd == "dy" else dy, dstate], scale=0.3)
 
 
-def test_dense_arrays_packed_and_pooled(subject):
-    inputs = subject.inputs(B=1, T=150, H=2, K=64, S=3)
+@pytest.mark.parametrize(("H", "K"), [(2, 64), (1, 128)])
+def test_dense_arrays_packed_and_pooled(subject, H, K):
+    inputs = subject.inputs(B=1, T=150, H=H, K=K, S=3)
     subject.assert_accurate(inputs, cu_seqlens=[0, 5, 5, 134, 150], state_map=[2, 0, 2, 1])
+
+
+@pytest.mark.parametrize("like_the_inputs", [False, True])
+def test_a_transposed_state(subject, like_the_inputs):
+    """Whole tiles of the state are moved with no test of their bounds."""
+    inputs = subject.inputs(B=2, T=40, H=1, K=64)
+    state = inputs["state"].astype(subject.dtype if like_the_inputs else "float32")
+    inputs["state"] = state.swapaxes(2, 3)
+    dy, dstate = subject.cotangents(inputs)
+    subject.assert_accurate(inputs, [dy, dstate.swapaxes(2, 3)])
