@@ -1,3 +1,4 @@
+import gc
 import importlib.util
 import os
 import sys
@@ -24,6 +25,11 @@ def pytest_configure(config):
     config.addinivalue_line(
         "markers", "gpu(op, kernel): needs a GPU, with that rung if one is named"
     )
+
+
+def pytest_collection_finish():
+    """The tests and their imports last to the end, so the collector need not go over them again."""
+    gc.freeze()
 
 
 def pytest_runtest_setup(item):
