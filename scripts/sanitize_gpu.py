@@ -52,7 +52,7 @@ FURTHER_CASES = {
 
 _SELDOM_STEEP = np.array([-20] + [-0.1] * 8000)
 TENSOR_CORE_CASES = {
-    "wkv6": [Case("fused", {"B": 1, "T": 259, "H": 132, "K": 64}, log_decays=_SELDOM_STEEP[:300])],
+    "wkv6": [Case("fused", {"B": 4, "T": 259, "H": 132, "K": 64}, log_decays=_SELDOM_STEEP[:300])],
     "wkv7": [
         *(Case("pipelined", {"B": 1, "T": 195, "H": 1, "K": K}) for K in (64, 128, 256)),
         Case("pipelined, mild", {"B": 1, "T": 195, "H": 1, "K": 64}, decay="sigmoid"),

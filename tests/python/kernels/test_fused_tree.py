@@ -11,7 +11,7 @@ from wkvlab import emulator
 from wkvlab.core.cases import Case
 from wkvlab.ops.correlated_cases import KEYS_NEARLY_ALIKE, ONE_STEP_REPEATED
 
-T = 259  # shorter sequences are not fused in the forward pass
+B, T = 4, 259  # fewer or shorter sequences are not fused in the forward pass
 
 
 def rungs(*names):
@@ -28,7 +28,7 @@ def H(kernel):
 
 
 def problem(H, decay="log", **sizes):
-    sizes = {"B": 1, "T": T, "H": H, "K": 64} | sizes
+    sizes = {"B": B, "T": T, "H": H, "K": 64} | sizes
     inputs = Subject("wkv6", "auto", "bfloat16").inputs(**sizes, decay=decay)
     return Problem("wkv6", inputs, {"decay": decay})
 
@@ -38,7 +38,8 @@ def test_these_calls_are_not_left_to_the_kernels_of_a_larger_card():
         fused = problem(H).results("emulated.chunked")
     with emulator.using(card=emulator.Card(multiprocessors=64)):
         staged = problem(H).results("emulated.chunked")
-    assert (fused["dr"] != staged["dr"]).any()
+    for name in ("y", "dr"):
+        assert (fused[name] != staged[name]).any(), name
 
 
 STEEP_PLACES = {
@@ -70,17 +71,17 @@ def test_decays_at_the_limit_of_one_anchor(kernel, H, logs):
 @rungs("chunked")
 @pytest.mark.parametrize("case", [ONE_STEP_REPEATED, KEYS_NEARLY_ALIKE], ids=str)
 def test_correlated_steps_need_no_high_precision(kernel, H, case):
-    sizes = case.sizes | {"H": H}
+    sizes = case.sizes | {"B": B, "H": H}
     case = Case(case.name, sizes, {}, "log", case.log_decays, case.change)
     problem_of("wkv6", case, "bfloat16").assert_accurate(kernel, "cpu")
 
 
 @rungs("chunked", "split")
-@pytest.mark.parametrize(("K", "V"), [(64, 64), (40, 32)])
+@pytest.mark.parametrize(("K", "V"), [(64, 64), (56, 32)])
 def test_packed_masked_and_pooled(kernel, H, K, V):
     """du is summed over each block's whole walk, and some blocks have no step."""
     ends = np.cumsum([0, 5, 0, 900, 131])
-    call = problem(H, "raw", T=ends[-1], K=K, V=V, S=3)
+    call = problem(H, "raw", B=1, T=ends[-1], K=K, V=V, S=3)
     mask = np.random.default_rng(2).random((1, ends[-1])) < 0.8
     mask[0, 37:55] = False
     for name in "rkvw":
@@ -94,7 +95,7 @@ def test_packed_masked_and_pooled(kernel, H, K, V):
 @rungs("chunked")
 @pytest.mark.parametrize("out_dtype", ["bfloat16", "float16", "float32"])
 def test_a_float32_w_views_and_any_out_dtype(kernel, H, out_dtype):
-    call = problem(H, "raw", B=2)
+    call = problem(H, "raw")
     k, v = np.moveaxis(np.stack([call.arrays["k"], call.arrays["v"]], 2), 2, 0)
     arrays = {"w": call.arrays["w"].astype(np.float32) * 1.001, "k": k, "v": v}
     call.on(arrays, out_dtype=out_dtype).assert_accurate(kernel, "cpu")
@@ -114,6 +115,8 @@ def test_the_gradient_of_a_sum_is_one_number_spread_out(kernel, H):
 @pytest.mark.parametrize("decay", ["log", "factor", "sigmoid"])
 @pytest.mark.parametrize("w_dtype", ["bfloat16", "float32"])
 def test_a_masked_step_does_not_decay_in_any_form(kernel, H, decay, w_dtype):
-    call = problem(H, decay, K=40)
-    call = call.on({"w": call.arrays["w"].astype(w_dtype)}, mask=np.arange(T)[None] % 3 != 1)
+    call = problem(H, decay, K=56)
+    call = call.on(
+        {"w": call.arrays["w"].astype(w_dtype)}, mask=np.arange(B * T).reshape(B, T) % 3 != 1
+    )
     call.assert_accurate(kernel, "cpu")

@@ -1,6 +1,6 @@
 // The kernels in this folder are the engine's fastest path, on NVIDIA, for plain arrays in packed
 // rows. A block holds a segment of 64 steps in shared memory, and the backward pass is one kernel.
-// They leave and read the same trail as the others.
+// They leave and read the same trail as the others, so each pass can take whichever is the faster.
 //
 //   anchored/   for an op with the rank-one term, where its decays are mild
 //   tree/       for one with a bonus, at any strength of decay in the raw or log form

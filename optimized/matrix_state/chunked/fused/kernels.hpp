@@ -89,22 +89,30 @@ class Launcher {
   int* is_steep_ = nullptr;
 };
 
+/// A block's first round only fetches, so on short sequences the staged sweep is the faster.
+/// Without the rank-one term it is also the faster until bytes bound the call, as they do on an
+/// H100 from 3.5 full heads for each multiprocessor.
+template <class Algebra>
+bool sweep_is_faster(const Problem& problem, Index blocks) {
+  if (Algebra::kRankOne) return problem.is_precise() || average_at_least(problem.sequences, 32);
+  return average_at_least(problem.sequences, 256) && problem.K > 48 &&
+         2 * blocks > Index{7} * card(problem.call).multiprocessors;
+}
+
 template <class Algebra>
 bool try_sweep(const Problem& problem, Context& context, const PlainArrays<Algebra>& op,
                Sweep& sweep) {
   if (sweep.reversed) return false;
   const Launcher<Algebra> launcher(problem, context, op, sweep);
-  if (!launcher.takes_inputs() || sweep.span_decays != nullptr ||
-      !(op.y.is_packed_as(op.v.dtype) || op.y.is_packed_as(DType::float32)))
-    return false;
-  // A block's first round only fetches, so the staged sweep is the faster on short sequences.
-  if (!problem.is_precise() && !average_at_least(problem.sequences, Algebra::kRankOne ? 32 : 256))
-    return false;
   const Index slices = ceil_div(sweep.columns, problem.K > 64 ? 128 : 64);
+  const Index blocks = sweep.rows() * problem.H * slices;
+  if (!launcher.takes_inputs() || sweep.span_decays != nullptr ||
+      !(op.y.is_packed_as(op.v.dtype) || op.y.is_packed_as(DType::float32)) ||
+      !sweep_is_faster<Algebra>(problem, blocks))
+    return false;
   if constexpr (Algebra::kRankOne) {
     // With more blocks to a multiprocessor they are made smaller, so that more are resident.
-    const Index each =
-        ceil_div(sweep.rows() * problem.H * slices, card(problem.call).multiprocessors);
+    const Index each = ceil_div(blocks, card(problem.call).multiprocessors);
     if (problem.is_precise() && each > 2)
       return launcher.template try_launch<AnchoredSweep<Algebra, float, 64, 1, 2>>(slices);
     if (problem.is_precise())
