@@ -89,13 +89,13 @@ class Launcher {
   int* is_steep_ = nullptr;
 };
 
-/// A block's first round only fetches, so on short sequences the staged sweep is the faster.
-/// Without the rank-one term it is also the faster until bytes bound the call, as they do on an
-/// H100 from 3.5 full heads for each multiprocessor.
+/// A block's first round only fetches, so on short sequences or spans the staged sweep is the
+/// faster. Without the rank-one term it is also the faster until bytes bound the call, as they do
+/// on an H100 from 3.5 full heads for each multiprocessor.
 template <class Algebra>
-bool sweep_is_faster(const Problem& problem, Index blocks) {
+bool sweep_is_faster(const Problem& problem, const Sweep& sweep, Index blocks) {
   if (Algebra::kRankOne) return problem.is_precise() || average_at_least(problem.sequences, 32);
-  return average_at_least(problem.sequences, 256) && problem.K > 48 &&
+  return sweep.spans.length == 0 && average_at_least(problem.sequences, 256) && problem.K > 48 &&
          2 * blocks > Index{7} * card(problem.call).multiprocessors;
 }
 
@@ -108,7 +108,7 @@ bool try_sweep(const Problem& problem, Context& context, const PlainArrays<Algeb
   const Index blocks = sweep.rows() * problem.H * slices;
   if (!launcher.takes_inputs() || sweep.span_decays != nullptr ||
       !(op.y.is_packed_as(op.v.dtype) || op.y.is_packed_as(DType::float32)) ||
-      !sweep_is_faster<Algebra>(problem, blocks))
+      !sweep_is_faster<Algebra>(problem, sweep, blocks))
     return false;
   if constexpr (Algebra::kRankOne) {
     // With more blocks to a multiprocessor they are made smaller, so that more are resident.
