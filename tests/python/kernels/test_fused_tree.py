@@ -1,5 +1,5 @@
-"""wkv6's fused kernels, on NVIDIA. Each warp takes one anchor for a chunk in which its channels decay
-mildly, and otherwise a tree of them. They are given only calls that fill the card."""
+"""wkv6's fused kernels, on NVIDIA. Each warp takes one anchor for a chunk in which its channels
+decay mildly, and otherwise a tree of them. They are given only calls that fill the card."""
 
 import numpy as np
 import pytest

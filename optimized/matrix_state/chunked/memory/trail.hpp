@@ -6,6 +6,12 @@
 
 namespace wkvlab::WKVLAB_TARGET::chunked {
 
+/// Where a head's part of a slot starts. A kernel that fetches ahead also asks for slots beyond its
+/// sequence, and reads nothing there. Their numbers can be huge, so the product is left to wrap.
+WKVLAB_DEVICE Index offset_of_head(const Heads& heads, Index slot, Index head, int size) {
+  return static_cast<Index>((static_cast<std::uint64_t>(slot) * heads.H + head) * size);
+}
+
 /// One head's state, as the lanes hold the tiles of Sᵀ.
 template <class T>
 struct Checkpoint {
@@ -16,8 +22,9 @@ struct Checkpoint {
                                      Index head) {
     const int key_tiles = 2 * heads.key_bands();
     const int words = key_tiles * 2 * heads.value_bands() * kWaveSize;
-    return {reinterpret_cast<RoundedTile<T>*>(trail.states) + (slot * heads.H + head) * words,
-            key_tiles};
+    return {
+        reinterpret_cast<RoundedTile<T>*>(trail.states) + offset_of_head(heads, slot, head, words),
+        key_tiles};
   }
 
   WKVLAB_DEVICE RoundedTile<T>& at(int key_tile, int value_tile) const {
@@ -38,7 +45,7 @@ struct Feedback {
   static WKVLAB_DEVICE Feedback of(const Trail& trail, const Heads& heads, Index slot, Index head) {
     const int count = heads.value_bands();
     return {reinterpret_cast<FeedbackTiles<T, kBand>*>(trail.feedback),
-            (slot * heads.H + head) * count, count};
+            offset_of_head(heads, slot, head, count), count};
   }
 
   WKVLAB_DEVICE void put(unsigned value_tile, const RoundedTile<T>& x) const {
