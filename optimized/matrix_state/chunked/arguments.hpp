@@ -75,6 +75,10 @@ struct Problem : Heads {
 
   /// Whether operands are held in two bfloat16 pieces, rather than one.
   bool is_precise() const;
+  /// Whether the sequences have this many steps, on average.
+  bool averages_at_least(Index steps) const {
+    return sequences.B * sequences.T >= steps * sequences.S;
+  }
   int block_threads() const { return kWaves * card(call).wave_size; }
 
   const Call& call;

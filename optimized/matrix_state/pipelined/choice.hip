@@ -16,8 +16,7 @@ constexpr bool kIsCompiled = false;
 constexpr Index kShortest = 192;
 
 bool takes(const Problem& problem) {
-  const Sequences& all = problem.sequences;
-  if (all.B * all.T < kShortest * all.S) return false;
+  if (!problem.averages_at_least(kShortest)) return false;
   const DType y = problem.call.out_dtype.value_or(problem.call.dtype);
   return kIsCompiled && !problem.is_precise() && problem.K % 8 == 0 && problem.V % 8 == 0 &&
          (y == DType::bfloat16 || y == DType::float32);

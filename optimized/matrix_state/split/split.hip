@@ -90,7 +90,7 @@ void cut_into(Segments spans, const Problem& problem, Context& context, const Ke
 /// Splitting does about twice the work, and three times with the rank-one term.
 bool suits_split(const Problem& problem, bool has_rank_one_term) {
   const Sequences& all = problem.sequences;
-  return all.B * all.T >= 1024 * all.S &&
+  return problem.averages_at_least(1024) &&
          all.S * problem.H * (has_rank_one_term ? 5 : 3) <= capacity(problem);
 }
 

@@ -28,11 +28,6 @@ inline bool are_packed(const std::array<Array, 4>& arrays) {
   return std::ranges::all_of(arrays, [](const Array& array) { return array.is_packed; });
 }
 
-/// Whether the sequences have this many steps, on average.
-inline bool average_at_least(const Sequences& all, Index steps) {
-  return all.B * all.T >= steps * all.S;
-}
-
 /// A call's way to these kernels.
 template <class Algebra>
 class Launcher {
@@ -78,7 +73,7 @@ class Launcher {
   bool needs_scan() const {
     const Index steps = problem_.sequences.B * problem_.sequences.T * problem_.H;
     return Algebra::kRankOne && is_raw_or_log() && !op_.w_offset &&
-           average_at_least(problem_.sequences, 256) &&
+           problem_.averages_at_least(256) &&
            steps >= Index{1024} * card(problem_.call).multiprocessors;
   }
 
@@ -89,13 +84,13 @@ class Launcher {
   int* is_steep_ = nullptr;
 };
 
-/// A block's first round only fetches, so on short sequences or spans the staged sweep is the
-/// faster. Without the rank-one term it is also the faster until bytes bound the call, as they do
-/// on an H100 from 3.5 full heads for each multiprocessor.
+/// A block's first round only fetches, so on short sequences the staged sweep is the faster.
+/// Without the rank-one term it is also the faster on spans, and until bytes bound the call, as
+/// they do on an H100 from 3.5 full heads for each multiprocessor.
 template <class Algebra>
 bool sweep_is_faster(const Problem& problem, const Sweep& sweep, Index blocks) {
-  if (Algebra::kRankOne) return problem.is_precise() || average_at_least(problem.sequences, 32);
-  return sweep.spans.length == 0 && average_at_least(problem.sequences, 256) && problem.K > 48 &&
+  if (Algebra::kRankOne) return problem.is_precise() || problem.averages_at_least(32);
+  return sweep.spans.length == 0 && problem.averages_at_least(256) && problem.K > 48 &&
          2 * blocks > Index{7} * card(problem.call).multiprocessors;
 }
 
