@@ -1,14 +1,15 @@
 """wkv6's fused kernels, on NVIDIA. Each warp takes one anchor for a chunk in which its channels
 decay mildly, and otherwise a tree of them. They are given only calls that fill the card."""
 
+from dataclasses import replace
+
 import numpy as np
 import pytest
 from crowding import heads_that_fill
-from harness import Problem, Subject, assert_same_bits, marks_of, random_like
+from harness import Problem, assert_same_bits, marks_of, random_like
 from table_problems import problem_of
 
-from wkvlab import emulator
-from wkvlab.core.cases import Case
+from wkvlab import emulator, random_inputs
 from wkvlab.ops.correlated_cases import KEYS_NEARLY_ALIKE, ONE_STEP_REPEATED
 
 B, T = 4, 259  # fewer or shorter sequences are not fused in the forward pass
@@ -29,7 +30,7 @@ def H(kernel):
 
 def problem(H, decay="log", **sizes):
     sizes = {"B": B, "T": T, "H": H, "K": 64} | sizes
-    inputs = Subject("wkv6", "auto", "bfloat16").inputs(**sizes, decay=decay)
+    inputs = random_inputs("wkv6", dtype="bfloat16", decay=decay, **sizes)
     return Problem("wkv6", inputs, {"decay": decay})
 
 
@@ -72,14 +73,15 @@ def test_decays_at_the_limit_of_one_anchor(kernel, H, logs):
 @pytest.mark.parametrize("case", [ONE_STEP_REPEATED, KEYS_NEARLY_ALIKE], ids=str)
 def test_correlated_steps_need_no_high_precision(kernel, H, case):
     sizes = case.sizes | {"B": B, "H": H}
-    case = Case(case.name, sizes, {}, "log", case.log_decays, case.change)
+    case = replace(case, sizes=sizes, keywords={}, decay="log")
     problem_of("wkv6", case, "bfloat16").assert_accurate(kernel, "cpu")
 
 
 @rungs("chunked", "split")
-@pytest.mark.parametrize(("K", "V"), [(64, 64), (56, 32)])
+@pytest.mark.parametrize(("K", "V"), [(64, 64), (56, 32), (40, 32), (72, 104)])
 def test_packed_masked_and_pooled(kernel, H, K, V):
-    """du is summed over each block's whole walk, and some blocks have no step."""
+    """du is summed over each block's whole walk, and some blocks have no step. Heads of 40 are
+    staged in the forward pass, and those of 72 in both."""
     ends = np.cumsum([0, 5, 0, 900, 131])
     call = problem(H, "raw", B=1, T=ends[-1], K=K, V=V, S=3)
     mask = np.random.default_rng(2).random((1, ends[-1])) < 0.8
